@@ -1,0 +1,1 @@
+"""Remove metal and truncation artifacts from CT by latent space reconstruction."""

@@ -1,0 +1,1 @@
+"""The generative model of uncorrupted slices, and its files."""

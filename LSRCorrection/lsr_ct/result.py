@@ -1,0 +1,25 @@
+"""What a correction returns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .record import Record
+from .volumes.volume import Volume
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A corrected volume and the account of it.
+
+    Attributes:
+        volume: The input's grey scale, storage order and spacing. An extended field adds whole voxels around it.
+        generated: On the same grid, the percentage (uint8) of each voxel's rays that were generated, not measured.
+        record: What was done.
+        sinogram: The completed sinogram in the input's units, if one was asked for.
+    """
+
+    volume: Volume
+    generated: Volume
+    record: Record
+    sinogram: np.ndarray | None = None

@@ -1,0 +1,1 @@
+"""The search of the latent space, shared by every task."""

@@ -1,0 +1,1 @@
+"""Volumes, their grey values and their files. Nothing here imports torch."""
