@@ -1,0 +1,1 @@
+"""Generated anatomy and a simulated scanner, for the demo, training and evaluation. No correction imports this."""
