@@ -1,0 +1,100 @@
+"""The options that set `Settings`. Each is stored under its setting's name, and only if the user gives it."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from ..settings import CHOICES, Settings
+
+DEFAULTS = Settings()
+
+
+def add_engine_options(parser: argparse.ArgumentParser, methods: Sequence[str] = CHOICES["method"]) -> None:
+    """How the search runs. An empty `methods` leaves `--method` out."""
+    group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
+    if methods:
+        group.add_argument("--method", choices=methods, help="lsr (default), or a classical method")
+    _add_choice(group, "recipe", "paper runs the method as published")
+    _add_choice(group, "start", "where each slice's search begins")
+    group.add_argument("--steps", type=int, metavar="N", help="the most search steps for a slice")
+    group.add_argument("--seed", type=int, metavar="N", help=f"seed of the random start (default: {DEFAULTS.seed})")
+    _add_choice(group, "device", "auto takes CUDA if it works")
+    _add_choice(group, "projector", "astra needs the extra of that name")
+    group.add_argument("--model", metavar="FILE", help="a model file to use in place of the bundled one")
+
+
+def add_volume_options(parser: argparse.ArgumentParser) -> None:
+    """How to take a finished volume."""
+    group = parser.add_argument_group("input", argument_default=argparse.SUPPRESS)
+    add_slices_option(group)
+    group.add_argument("--air", type=float, metavar="GREY", help="grey value of air, for a volume that is not in HU")
+    group.add_argument("--water", type=float, metavar="GREY", help="grey value of water, likewise")
+
+
+def add_field_options(parser: argparse.ArgumentParser) -> None:
+    """The field that was measured, and the one to fill."""
+    group = parser.add_argument_group("field", argument_default=argparse.SUPPRESS)
+    add_fov_option(group)
+    group.add_argument(
+        "--fom-radius",
+        dest="fom_radius_mm",
+        type=float,
+        metavar="MM",
+        help="radius of the field of measurement (default: found from the padding)",
+    )
+    group.add_argument(
+        "--fom-centre",
+        "--fom-center",
+        dest="fom_centre_mm",
+        type=float,
+        nargs=2,
+        metavar=("LEFT", "POSTERIOR"),
+        help="its centre in DICOM patient coordinates, in mm",
+    )
+
+
+def add_fov_option(group: argparse._ActionsContainer) -> None:
+    text = f"width of the result's field (default: {DEFAULTS.fov_mm:g})"
+    group.add_argument("--fov", dest="fov_mm", type=float, metavar="MM", default=argparse.SUPPRESS, help=text)
+
+
+def add_threshold_option(group: argparse._ActionsContainer) -> None:
+    text = "every voxel at or above this is metal (default: found from the scan)"
+    group.add_argument(
+        "--threshold", dest="threshold_hu", type=float, metavar="HU", default=argparse.SUPPRESS, help=text
+    )
+
+
+def add_slices_option(group: argparse._ActionsContainer) -> None:
+    text = "correct only these slices, counted from 0; both ends are included"
+    group.add_argument("--slices", type=_slice_range, metavar="FIRST:LAST", default=argparse.SUPPRESS, help=text)
+
+
+def add_filter_option(group: argparse._ActionsContainer) -> None:
+    _add_choice(group, "filter", "the reconstruction filter")
+
+
+def add_force_option(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--force", action="store_true", help="replace outputs that exist; an input is never replaced")
+
+
+def settings_from(arguments: argparse.Namespace, **fixed: Any) -> Settings:
+    """The settings that the parsed options give, with `fixed` on top."""
+    names = {field.name for field in dataclasses.fields(Settings)}
+    return Settings.from_dict({name: value for name, value in vars(arguments).items() if name in names} | fixed)
+
+
+def _add_choice(group: argparse._ActionsContainer, name: str, text: str) -> None:
+    text = f"{text} (default: {getattr(DEFAULTS, name)})"
+    group.add_argument(f"--{name}", choices=CHOICES[name], default=argparse.SUPPRESS, help=text)
+
+
+def _slice_range(text: str) -> tuple[int, int]:
+    first, colon, last = text.replace("-", ":").partition(":")
+    try:
+        return int(first), int(last if colon else first)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a slice or a range such as 10:40") from None

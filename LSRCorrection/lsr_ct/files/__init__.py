@@ -1,0 +1,1 @@
+"""Reading and writing: volumes, DICOM series, sinograms, geometry files and pictures. Nothing here imports torch."""
