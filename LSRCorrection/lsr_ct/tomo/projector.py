@@ -1,0 +1,73 @@
+"""What every projector offers: project, adjoint and fbp. All three are differentiable and batched over slices."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .filters import EXACT, ramp_filter
+from .geometry import Grid, Rays
+from .redundancy import view_shares
+
+Operator = Callable[[Tensor], Tensor]
+
+
+class _Linear(torch.autograd.Function):
+    """A linear operator whose gradient is its adjoint."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, operator: Operator, adjoint: Operator, block: int) -> Tensor:
+        context.reverse = adjoint, operator, block
+        parts = [operator(part) for part in tensor.float().split(block)]
+        return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+        return _Linear.apply(gradient, *context.reverse), None, None, None
+
+
+class Projector(ABC):
+    """The X-ray transform from a grid to a set of rays."""
+
+    def __init__(self, grid: Grid, rays: Rays, device: torch.device) -> None:
+        self.grid, self.rays, self.device = grid, rays, device
+        self._block = 8 if device.type == "cpu" else 32  # slices at a time, which bounds the temporaries
+
+    def project(self, images: Tensor) -> Tensor:
+        """Line integrals `[slice, view, bin]` of images `[slice, row, column]`, with lengths in mm."""
+        return _Linear.apply(images, self._project, self._adjoint, self._block)
+
+    def adjoint(self, sinograms: Tensor) -> Tensor:
+        """The transpose of `project`."""
+        return _Linear.apply(sinograms, self._adjoint, self._project, self._block)
+
+    @abstractmethod
+    def fbp(self, sinograms: Tensor, filter: str = "shepp-logan") -> Tensor:
+        """Filtered back projection."""
+
+    @abstractmethod
+    def _project(self, images: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _adjoint(self, sinograms: Tensor) -> Tensor: ...
+
+
+class ParallelProjector(Projector):
+    """A projector of parallel rays, whose adjoint serves as the back projection."""
+
+    band_limited = False
+
+    def back_project(self, sinograms: Tensor) -> Tensor:
+        """The integral over half a turn of the rays through each pixel."""
+        scale = self.rays.bin_mm / (self.grid.pixel_mm[0] * self.grid.pixel_mm[1])
+        shares = torch.tensor(view_shares(self.rays) * scale, dtype=torch.float32, device=sinograms.device)
+        return self.adjoint(sinograms * shares[:, None])
+
+    def fbp(self, sinograms: Tensor, filter: str = "shepp-logan") -> Tensor:
+        # A named filter gives the sharpness that it has in other software, which interpolates linearly.
+        soften = self.band_limited and filter != EXACT
+        return self.back_project(ramp_filter(sinograms, self.rays.bin_mm, filter, soften=soften))

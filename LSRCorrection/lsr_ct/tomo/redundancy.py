@@ -1,0 +1,85 @@
+"""Weights that count each line once, however often a scan measures it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .geometry import Rays
+
+TURN = 2 * np.pi
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A scan's views in the order of rotation.
+
+    Attributes:
+        order: Indices of the views. They begin after the widest gap.
+        angles: Their angles, ascending.
+        step: The usual angle between neighbours.
+        closed: Whether the views go all the way round.
+    """
+
+    order: np.ndarray
+    angles: np.ndarray
+    step: float
+    closed: bool
+
+    @classmethod
+    def of(cls, rays: Rays, period: float = TURN) -> Sweep:
+        wrapped = np.mod(rays.angles, period)
+        order = np.argsort(wrapped, kind="stable")
+        gaps = np.diff(wrapped[order], append=wrapped[order[0]] + period)
+        order = np.roll(order, -1 - int(gaps.argmax()))
+        angles = wrapped[order[0]] + np.mod(wrapped[order] - wrapped[order[0]], period)
+        others = np.sort(gaps)[:-1] if len(gaps) > 1 else gaps
+        step = float(others[others > 1e-9].mean()) if others.max() > 1e-9 else period
+        return cls(order, angles, step, bool(gaps.max() <= 2.5 * others.max()))
+
+    @property
+    def arc(self) -> float:
+        return float(self.angles[-1] - self.angles[0] + self.step)
+
+
+def view_shares(rays: Rays, period: float = np.pi) -> np.ndarray:
+    """The angle that each view stands for: half the way to each of its neighbours."""
+    sweep = Sweep.of(rays, period)
+    last = sweep.angles[0] + period - sweep.angles[-1] if sweep.closed else sweep.step
+    gaps = np.concatenate([[last], np.diff(sweep.angles), [last]])
+    # Views that coincide, as opposite parallel ones do, share their angle equally.
+    group = np.concatenate([[0], np.cumsum(gaps[1:-1] > 1e-9)])
+    totals = np.bincount(group, (gaps[:-1] + gaps[1:]) / 2) / np.bincount(group)
+    shares = np.empty(len(group))
+    shares[sweep.order] = totals[group]
+    return shares
+
+
+def _rise(fraction: np.ndarray) -> np.ndarray:
+    return np.sin(np.pi / 2 * fraction.clip(0, 1)) ** 2
+
+
+def is_half_fan(rays: Rays) -> bool:
+    """Whether the scan relies on opposite views for the side that its offset detector leaves out."""
+    return abs(rays.offset_mm) > 2 * rays.bin_mm and Sweep.of(rays).closed
+
+
+def redundancy_weights(rays: Rays) -> np.ndarray:
+    """`[view, bin]` weights that add up to one over a ray and its opposite.
+
+    A short scan gets Parker's weights (Med Phys 1982), stretched over any overscan. A full turn gets one half, which an
+    offset detector shifts smoothly toward its longer side.
+    """
+    sweep = Sweep.of(rays)
+    if is_half_fan(rays):
+        place = rays.detector_mm * np.sign(rays.offset_mm)
+        return np.broadcast_to(_rise(0.5 + place / (2 * max(-place.min(), 1e-6))), rays.shape)
+    if sweep.closed:
+        return np.full(rays.shape, 0.5)
+    turned = np.empty(len(rays.angles))
+    turned[sweep.order] = sweep.angles - sweep.angles[0] + sweep.step / 2
+    spare = sweep.arc - np.pi
+    opening = _rise(turned[:, None] / np.maximum(spare + 2 * rays.fan_angles, 1e-9))
+    closing = _rise((sweep.arc - turned[:, None]) / np.maximum(spare - 2 * rays.fan_angles, 1e-9))
+    return opening * closing
