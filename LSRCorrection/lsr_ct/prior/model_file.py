@@ -1,0 +1,50 @@
+"""Model files: safetensors, with the architecture and the format's version in the metadata. Nothing is unpickled."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from ..errors import LsrError
+from ..files.atomic import atomic_path
+from .network import Architecture, Network
+
+BUNDLED = Path(__file__).with_name("body.safetensors")
+FORMAT = "lsr-ct-model"
+MODEL_VERSION = 1
+
+
+def save_model(network: Network, path: str | Path) -> None:
+    """Write the weights in half precision."""
+    architecture = json.dumps(dataclasses.asdict(network.architecture))
+    weights = {name: weight.detach().half().cpu().contiguous() for name, weight in network.state_dict().items()}
+    with atomic_path(Path(path)) as temporary:
+        save_file(weights, temporary, {"format": FORMAT, "version": str(MODEL_VERSION), "architecture": architecture})
+
+
+def load_model(path: str | Path | None = None) -> tuple[Network, str]:
+    """The network in a file, or the bundled one, and the file's SHA-256."""
+    path = Path(path or BUNDLED)
+    advice = "Choose a file that `lsr train` wrote."
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (OSError, SafetensorError) as error:
+        raise LsrError(f"Cannot read the model {path}: {error}. {advice}") from error
+    if metadata.get("format") != FORMAT:
+        raise LsrError(f"{path} is not an LSR model. {advice}")
+    try:
+        if int(metadata["version"]) > MODEL_VERSION:
+            raise LsrError(f"The model {path} was written by a newer release. Update LSR to use it.")
+        fields = json.loads(metadata["architecture"])
+        network = Network(Architecture(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}))
+        network.load_state_dict(weights)
+    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+        raise LsrError(f"The weights in {path} do not match the architecture that it states. {advice}") from error
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise LsrError(f"The model {path} holds weights that are not numbers. {advice}")
+    return network, hashlib.sha256(path.read_bytes()).hexdigest()
