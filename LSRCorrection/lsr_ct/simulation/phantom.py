@@ -64,7 +64,9 @@ def _body_wall(drawing: Drawing) -> tuple[tuple[float, float], np.ndarray]:
     """Skin, fat and muscle. Returns the radii of the muscular wall and the depth inside the cavity that it encloses."""
     build, fat = np.random.default_rng(drawing.seed).uniform((0.95, 0.8), (1.04, 1.3))
     heights = (0, 120, 240, LENGTH_MM)
-    wide, deep = (build * float(np.interp(drawing.z_mm, heights, r)) for r in ((140, 145, 146, 138), (97, 103, 105, 96)))
+    wide, deep = (
+        build * float(np.interp(drawing.z_mm, heights, r)) for r in ((140, 145, 146, 138), (97, 103, 105, 96))
+    )
     layer = fat * float(np.interp(drawing.z_mm, heights, (22, 16, 13, 20)))
     skin = drawing.depth((0, 0), (wide + layer, deep + 0.85 * layer), power=2.35)
     skin = np.minimum(skin, _back_mm(drawing.right) - drawing.down[:, None])
@@ -121,7 +123,9 @@ def _abdomen(drawing: Drawing, cavity: np.ndarray) -> None:
 def _chest(drawing: Drawing, cavity: np.ndarray) -> None:
     z = drawing.z_mm
     if z > 170:
-        vessels = np.clip(drawing.texture(12, 9) + 0.5 * drawing.texture(13, 30) - 1.9, 0, 1) * np.clip(cavity / 35, 0, 1)
+        vessels = np.clip(drawing.texture(12, 9) + 0.5 * drawing.texture(13, 30) - 1.9, 0, 1) * np.clip(
+            cavity / 35, 0, 1
+        )
         lung = LUNG + 0.35 * drawing.y + 14 * drawing.texture(14, 8) + 900 * vessels
         middle = -drawing.depth((4, -10), (27, 130), power=3)
         for side, top in zip(SIDES, (236, 224), strict=True):
