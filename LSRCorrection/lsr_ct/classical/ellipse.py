@@ -8,7 +8,7 @@ import numpy as np
 from scipy import optimize
 
 FITTED_RAYS = 3000
-DENSITY, DENSITY_PULL = 0.9, 300.0
+DENSITY, DENSITY_PULL = 0.9, 150.0
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,11 @@ from ..tomo.inpainting import bridge
 from .edges import Edge, find_edges
 from .ellipse import Ellipse
 
-STEEPEST = 4.0
-RISING = 0.0
-SHORTEST, LONGEST = 0.15, 1.5
+# These were tuned on clinical chest and abdomen slices, with fields of 150 to 270 mm.
+SLOPES = (-0.2, 4.0)  # the least and the most that a view is taken to fall at its edge, per millimetre
+LENGTHS = (0.2, 1.5)  # the shortest and the longest tail, relative to the reading at the edge
+HULL_SHARE = 0.8  # an ellipse through a patient's middle reaches further than the patient does
+MASS_QUANTILE = 0.85  # of the views' estimates; too little mass cuts tails off, which costs more than too much
 
 
 def water_cylinder(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> torch.Tensor:
@@ -26,7 +28,7 @@ def water_cylinder(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -
     """
     edges, tails = find_edges(sinogram, measured, rays), []
     for edge in edges:
-        from_axis = (-edge.slope).clamp(-RISING, STEEPEST) * edge.value / 4
+        from_axis = (-edge.slope).clamp(*SLOPES) * edge.value / 4
         # Any nearer to the axis, and the cylinder would not end on the detector.
         from_axis = from_axis.maximum((edge.value**2 / 4 - edge.room_mm**2) / (2 * edge.room_mm))
         tails.append((edge.value**2 - 4 * edge.past_mm * (2 * from_axis + edge.past_mm)).clamp(min=0).sqrt())
@@ -58,21 +60,20 @@ def _adt_slice(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> to
         return (values * widths).sum(-1, keepdim=True)
 
     edges = find_edges(sinogram, measured, rays)
-    lengths = [total(shadow & (edge.past_mm > 0)) for edge in edges]
+    lengths = [HULL_SHARE * total(shadow & (edge.past_mm > 0)) for edge in edges]
     # A fan's views of one object differ in mass. The hull's own views say by how much.
     expected = total(torch.from_numpy(hull.project(angles, distances)).to(sinogram)).clamp(min=1)
     inner = total(_join(sinogram, measured, edges, [torch.zeros_like(sinogram)] * 2))
     seen, mass = measured.any(-1, keepdim=True), None
     for _ in range(4):
         lengths = [
-            length.clamp(SHORTEST * edge.value, LONGEST * edge.value).minimum(edge.room_mm).clamp(min=1e-3)
+            length.clamp(LENGTHS[0] * edge.value, LENGTHS[1] * edge.value).minimum(edge.room_mm).clamp(min=1e-3)
             for edge, length in zip(edges, lengths, strict=True)
         ]
         tails = [_root_of_parabola(edge, length) for edge, length in zip(edges, lengths, strict=True)]
         outer = total(tails[0] + tails[1]).clamp(min=1e-3)
-        if mass is None:  # The less of a view is guessed, the more its mass counts.
-            trust = seen / (outer / expected + 0.01) ** 2
-            mass = expected * (trust * (inner + outer) / expected).sum() / trust.sum()
+        if mass is None:
+            mass = expected * ((inner + outer) / expected)[seen].quantile(MASS_QUANTILE)
         lengths = [length * (mass - inner) / outer for length in lengths]
     return _join(sinogram, measured, edges, tails)
 
@@ -80,7 +81,7 @@ def _adt_slice(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> to
 def _root_of_parabola(edge: Edge, length_mm: torch.Tensor) -> torch.Tensor:
     """value * sqrt((1 - t)(1 + k t)) for t from 0 to 1, with k set by the slope at t = 0."""
     t = edge.past_mm / length_mm
-    k = (1 + 2 * edge.slope * length_mm / edge.value.clamp(min=1e-3)).clamp(-1, 1 + RISING)
+    k = (1 + 2 * edge.slope * length_mm / edge.value.clamp(min=1e-3)).clamp(-1, 1)
     return edge.value * ((1 - t) * (1 + k * t)).clamp(min=0).sqrt() * ((t > 0) & (t < 1))
 
 
