@@ -3,10 +3,11 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from ..errors import LsrError
 from ..files.atomic import atomic_path
@@ -17,12 +18,19 @@ FORMAT = "lsr-ct-model"
 MODEL_VERSION = 1
 
 
-def save_model(network: Network, path: str | Path) -> None:
-    """Write the weights in half precision."""
-    architecture = json.dumps(dataclasses.asdict(network.architecture))
+def save_model(network: Network, path: str | Path, training: Mapping[str, object] | None = None) -> None:
+    """Write the weights in half precision. `training` is stored with them, to say how they were made."""
+    metadata = {
+        "format": FORMAT,
+        "version": str(MODEL_VERSION),
+        "architecture": json.dumps(dataclasses.asdict(network.architecture)),
+        "training": json.dumps(training or {}),
+    }
     weights = {name: weight.detach().half().cpu().contiguous() for name, weight in network.state_dict().items()}
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise LsrError(f"The weights are too large or not numbers, so {path} was not written. Train at a lower rate.")
     with atomic_path(Path(path)) as temporary:
-        save_file(weights, temporary, {"format": FORMAT, "version": str(MODEL_VERSION), "architecture": architecture})
+        temporary.write_bytes(save(weights, metadata))
 
 
 def load_model(path: str | Path | None = None) -> tuple[Network, str]:
@@ -43,7 +51,7 @@ def load_model(path: str | Path | None = None) -> tuple[Network, str]:
         fields = json.loads(metadata["architecture"])
         network = Network(Architecture(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}))
         network.load_state_dict(weights)
-    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
         raise LsrError(f"The weights in {path} do not match the architecture that it states. {advice}") from error
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise LsrError(f"The model {path} holds weights that are not numbers. {advice}")

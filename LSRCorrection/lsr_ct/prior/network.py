@@ -6,6 +6,7 @@ pass gives the search a good start. Images are `[slice, 1, row, column]` of atte
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,9 +22,11 @@ class Architecture:
     Attributes:
         size: Pixels along each side of the canvas.
         pixel_mm: The pixel size of the training slices.
-        latent_channels: Channels of each level's latent.
+        latent_channels: Channels of each level's latent. The finer levels may have none.
         decoder_widths: Channels at each level, and last at half the canvas's resolution. Likewise `encoder_widths`.
         decoder_blocks: Residual blocks at each level. Likewise `encoder_blocks`.
+        norm_groups: Groups of the normalisation that opens each residual block; 0 for none.
+        reads_damage: The encoder was taught on damaged slices. If not, it takes every slice for a clean one.
     """
 
     size: int = 256
@@ -33,6 +36,16 @@ class Architecture:
     decoder_blocks: tuple[int, ...] = (3, 2, 2, 1)
     encoder_widths: tuple[int, ...] = (192, 160, 96, 64, 32)
     encoder_blocks: tuple[int, ...] = (3, 2, 2, 2)
+    norm_groups: int = 0
+    reads_damage: bool = True
+
+    def __post_init__(self) -> None:
+        levels = len(self.decoder_blocks)
+        lengths = len(self.encoder_blocks), len(self.decoder_widths) - 1, len(self.encoder_widths) - 1
+        if set(lengths) != {levels} or not 0 < len(self.latent_channels) <= levels:
+            raise ValueError("The widths, blocks and latents do not describe the same levels.")
+        if self.size <= 0 or self.size % (2 << levels) or not 0 < self.pixel_mm < math.inf:
+            raise ValueError("The canvas does not halve evenly at each level, or its pixels have no size.")
 
     @property
     def coarsest(self) -> int:
@@ -51,18 +64,19 @@ def convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> 
 class Residual(nn.Module):
     """Two convolutions beside a shortcut. It starts as the identity plus a bias."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, groups: int) -> None:
         super().__init__()
+        self.norm = nn.GroupNorm(groups, width) if groups else nn.Identity()
         self.first = convolution(width, width)
         self.second = convolution(width, width)
         nn.init.zeros_(self.second.weight)
 
     def forward(self, features: Tensor) -> Tensor:
-        return features + self.second(functional.silu(self.first(functional.silu(features))))
+        return features + self.second(functional.silu(self.first(functional.silu(self.norm(features)))))
 
 
-def residuals(width: int, count: int) -> nn.Sequential:
-    return nn.Sequential(*(Residual(width) for _ in range(count)))
+def residuals(width: int, count: int, groups: int) -> nn.Sequential:
+    return nn.Sequential(*(Residual(width, groups) for _ in range(count)))
 
 
 def doubling(inputs: int, outputs: int) -> nn.Sequential:
@@ -74,23 +88,29 @@ class Decoder(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        widths, side = architecture.decoder_widths, architecture.coarsest
+        widths, side, groups = architecture.decoder_widths, architecture.coarsest, architecture.norm_groups
         self.constant = nn.Parameter(0.1 * torch.randn(1, widths[0], side, side))
         self.injections = nn.ModuleList(convolution(c, widths[i]) for i, c in enumerate(architecture.latent_channels))
         self.stages = nn.ModuleList(
-            nn.Sequential(residuals(widths[i], count), doubling(widths[i], widths[i + 1]))
+            nn.Sequential(residuals(widths[i], count, groups), doubling(widths[i], widths[i + 1]))
             for i, count in enumerate(architecture.decoder_blocks)
         )
-        self.to_image = nn.Sequential(Residual(widths[-1]), convolution(widths[-1], 4), nn.PixelShuffle(2))
+        self.to_image = nn.Sequential(Residual(widths[-1], groups), convolution(widths[-1], 4), nn.PixelShuffle(2))
 
     def advance(self, level: int, features: Tensor, latent: Tensor) -> Tensor:
         return self.stages[level](features + 0.1 * self.injections[level](latent))
+
+    def finish(self, features: Tensor) -> Tensor:
+        """From the last level that has a latent to the image."""
+        for level in range(len(self.injections), len(self.stages)):
+            features = self.stages[level](features)
+        return self.to_image(features)
 
     def forward(self, latents: Sequence[Tensor]) -> Tensor:
         features: Tensor = self.constant
         for level, latent in enumerate(latents):
             features = self.advance(level, features, latent)
-        return self.to_image(features)
+        return self.finish(features)
 
 
 class Encoder(nn.Module):
@@ -98,28 +118,35 @@ class Encoder(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        widths, side = architecture.encoder_widths, architecture.coarsest
+        widths, side, groups = architecture.encoder_widths, architecture.coarsest, architecture.norm_groups
         levels = range(len(architecture.latent_channels))
-        self.stem = nn.Sequential(nn.PixelUnshuffle(2), convolution(24, widths[-1]), Residual(widths[-1]))
+        self.reads_damage = architecture.reads_damage
+        planes = 6 if self.reads_damage else 2
+        self.stem = nn.Sequential(
+            nn.PixelUnshuffle(2), convolution(4 * planes, widths[-1]), Residual(widths[-1], groups)
+        )
         self.descents = nn.ModuleList(
-            nn.Sequential(convolution(widths[i + 1], widths[i], stride=2), residuals(widths[i], count))
+            nn.Sequential(convolution(widths[i + 1], widths[i], stride=2), residuals(widths[i], count, groups))
             for i, count in enumerate(architecture.encoder_blocks)
         )
         self.position = nn.Parameter(torch.zeros(1, widths[0], side, side))
         self.ascents = nn.ModuleList(doubling(widths[i], widths[i + 1]) for i in levels[:-1])
         self.views = nn.ModuleList(convolution(architecture.decoder_widths[i], widths[i], kernel=1) for i in levels)
-        self.mixers = nn.ModuleList(residuals(widths[i], 2) for i in levels)
+        self.mixers = nn.ModuleList(residuals(widths[i], 2, groups) for i in levels)
         self.heads = nn.ModuleList(convolution(widths[i], 2 * architecture.latent_channels[i]) for i in levels)
 
     def read(self, image: Tensor, raw: Tensor, coverage: Tensor) -> list[Tensor]:
-        """The features of each level, coarsest first. Each input comes twice: whole, and stretched where it matters."""
-        planes = [plane for x in (image, raw) for plane in (x.clamp(-2, 6) - 0.5, torch.tanh(4 * (x - 1)))]
-        features = self.stem(torch.cat([*planes, coverage, torch.tanh(8 * (1 - coverage))], 1))
+        """Features for each latent, coarsest first. Each input comes twice: whole, and stretched where it matters."""
+        images = (image, raw) if self.reads_damage else (image,)
+        planes = [plane for x in images for plane in (x.clamp(-2, 6) - 0.5, torch.tanh(4 * (x - 1)))]
+        if self.reads_damage:
+            planes += [coverage, torch.tanh(8 * (1 - coverage))]
+        features = self.stem(torch.cat(planes, 1))
         pyramid: list[Tensor] = []
         for descent in reversed(self.descents):
             features = descent(features)
             pyramid.insert(0, features)
-        return pyramid
+        return pyramid[: len(self.heads)]
 
 
 class Network(nn.Module):
@@ -161,4 +188,4 @@ class Network(nn.Module):
                 latent = latent + noise * log_spread.exp() * torch.randn_like(latent)
             latents.append(latent)
             features = decoder.advance(level, features, latent)
-        return decoder.to_image(features), latents, divergence
+        return decoder.finish(features), latents, divergence
