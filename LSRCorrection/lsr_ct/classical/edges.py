@@ -10,7 +10,7 @@ import torch
 from ..tomo.geometry import Rays
 
 SLOPE_MM = 7.0
-SLOPE_DEGREES = 10.0
+SLOPE_DEGREES = 4.0
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .edges import Edge, find_edges
 from .ellipse import Ellipse
 
 # These were tuned on clinical chest and abdomen slices, with fields of 150 to 270 mm.
-SLOPES = (-0.2, 4.0)  # the least and the most that a view is taken to fall at its edge, per millimetre
+SLOPES = (0.0, 4.0)  # the least and the most that a view is taken to fall at its edge, per millimetre
 LENGTHS = (0.2, 1.5)  # the shortest and the longest tail, relative to the reading at the edge
 HULL_SHARE = 0.8  # an ellipse through a patient's middle reaches further than the patient does
 MASS_QUANTILE = 0.85  # of the views' estimates; too little mass cuts tails off, which costs more than too much
