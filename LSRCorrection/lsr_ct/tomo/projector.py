@@ -46,6 +46,10 @@ class Projector(ABC):
         return _Linear.apply(sinograms, self._adjoint, self._project, self._block)
 
     @abstractmethod
+    def back_project(self, sinograms: Tensor) -> Tensor:
+        """The integral over half a turn of the rays through each pixel."""
+
+    @abstractmethod
     def fbp(self, sinograms: Tensor, filter: str = "shepp-logan") -> Tensor:
         """Filtered back projection."""
 
@@ -62,7 +66,6 @@ class ParallelProjector(Projector):
     band_limited = False
 
     def back_project(self, sinograms: Tensor) -> Tensor:
-        """The integral over half a turn of the rays through each pixel."""
         scale = self.rays.bin_mm / (self.grid.pixel_mm[0] * self.grid.pixel_mm[1])
         shares = torch.tensor(view_shares(self.rays) * scale, dtype=torch.float32, device=sinograms.device)
         return self.adjoint(sinograms * shares[:, None])

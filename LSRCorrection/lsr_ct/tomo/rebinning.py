@@ -105,6 +105,9 @@ class RebinningProjector(Projector):
         weights, cubic, sinc = self._from_fan
         return _fold(_between_views(cubic, sinograms * weights) @ sinc)
 
+    def back_project(self, sinograms: Tensor) -> Tensor:
+        return self.parallel.back_project(self.to_parallel(sinograms))
+
     def fbp(self, sinograms: Tensor, filter: str = "shepp-logan") -> Tensor:
         return torch.cat([self.parallel.fbp(self.to_parallel(part), filter) for part in sinograms.split(self._block)])
 

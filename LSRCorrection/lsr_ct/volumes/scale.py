@@ -59,12 +59,17 @@ class Scale:
         dark = values < self._darkest_air
         return _reaches_an_end(dark) | _reaches_an_end(dark.swapaxes(-1, -2)).swapaxes(-1, -2)
 
-    def to_hu(self, values: np.ndarray) -> np.ndarray:
-        """A float32 copy in HU, with air in place of the padding."""
+    def hu_of(self, values: np.ndarray) -> np.ndarray:
+        """A float32 copy in HU of any grey values, padding included."""
         hu = values.astype(np.float32, order="C")
         if (self.air, self.water) != (AIR_HU, 0):
             hu -= self.water
             hu /= self._grey_per_hu
+        return hu
+
+    def to_hu(self, values: np.ndarray) -> np.ndarray:
+        """A float32 copy of slices in HU, with air in place of the padding."""
+        hu = self.hu_of(values)
         if self.padding is not None:
             np.copyto(hu, AIR_HU, where=self.is_padding(values) | (values == self.padding))
         return hu

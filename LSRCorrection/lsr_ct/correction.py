@@ -1,0 +1,51 @@
+"""Correct a finished volume. The panel, the console, the command and the Python functions all end up here."""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+
+from .detection.field import find_field
+from .detection.metal import MetalFinder
+from .errors import LsrError
+from .progress import Progress, silent
+from .record import Record
+from .result import Result
+from .settings import Settings
+from .volumes.stack import Stack
+from .volumes.volume import Volume
+
+
+def correct(volume: Volume, settings: Settings, *, mask: np.ndarray | None = None, progress: Progress = silent) -> Result:
+    """Apply the corrections that `settings` asks for. `mask`, laid out like the voxels, says where the metal is."""
+    began = time.perf_counter()
+    if not (settings.metal or settings.truncation):
+        raise LsrError("No correction is chosen. Choose metal, truncation or both.")
+    stack, record = Stack(volume, settings), Record(settings=settings)
+    chosen = stack.chosen(settings.slices)
+    finder = MetalFinder(stack, settings.threshold_hu, mask)
+    with_metal = finder.slices(chosen) if settings.metal else []
+    if settings.metal and mask is None:
+        record.found["threshold_hu"] = finder.threshold_hu
+    if settings.metal and not with_metal:
+        where = "in the mask" if mask is not None else f"at or above {finder.threshold_hu:.0f} HU"
+        record.notes.append(f"No metal was found {where}" + ("." if settings.truncation else ", so the volume is unchanged."))
+
+    generated = stack.blank(np.uint8)
+    if with_metal or settings.truncation:
+        # Importing torch takes a second, which a scan with nothing to correct need not wait for.
+        from .tasks.metal import correct_metal
+        from .tasks.run import Run
+        from .tasks.truncation import correct_truncation
+
+        field = find_field(stack, settings.fom_radius_mm, settings.fom_centre_mm) if settings.truncation else None
+        run = Run(record, progress, len(with_metal) + len(chosen) * settings.truncation)
+        if with_metal:
+            volume, generated = correct_metal(run, stack, finder, with_metal)
+        if field:
+            record.found |= {"fom_radius_mm": field.radius_mm, "fom_centre_mm": list(stack.to_patient(field.centre))}
+            volume, generated = correct_truncation(run, Stack(volume, settings), field)
+    record.slices.sort(key=lambda entry: entry.index)
+    record.seconds = time.perf_counter() - began
+    return Result(volume=volume, generated=generated, record=record)

@@ -1,0 +1,86 @@
+"""Find the metal in a slice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+from scipy import ndimage
+
+from ..errors import LsrError
+from ..volumes.stack import Stack
+
+METAL_HU = 2800.0
+ENAMEL_HU = 3000.0  # enamel stays under this, so metal must reach it or the end of the scale
+LOWEST_CEILING_HU = 1900.0
+_NEIGHBOURS = np.ones((3, 3), bool)
+_THICKEST_STREAK = 2.3  # half its width, in pixels
+
+
+def solid_metal(hu: np.ndarray, threshold_hu: float = METAL_HU, peak_hu: float = ENAMEL_HU) -> np.ndarray:
+    """The parts of a slice above the threshold that reach `peak_hu`, without their glow and their thin spurs.
+
+    Bright streaks are thinner than the metal that casts them. Thin metal on its own, such as a clip, is kept whole.
+    """
+    mask = np.zeros(hu.shape, bool)
+    labels, _ = ndimage.label(hu >= threshold_hu, _NEIGHBOURS)
+    for label, box in enumerate(ndimage.find_objects(labels), 1):
+        part, values = labels[box] == label, hu[box]
+        peak = values[part].max()
+        if peak >= peak_hu:
+            # An extended scale shows where the metal really ends. Dense metal may be darker in its middle.
+            bright = ndimage.binary_fill_holes(part & (values >= min(peak / 4, 6000))) & part
+            mask[box] |= _without_spurs(bright)
+    return mask
+
+
+def _without_spurs(part: np.ndarray) -> np.ndarray:
+    depth = ndimage.distance_transform_edt(np.pad(part, 1))[1:-1, 1:-1]
+    radius = min(0.7 * depth.max(), _THICKEST_STREAK)
+    core = depth >= radius
+    return part if core.all() else part & (ndimage.distance_transform_edt(~core) <= radius + 0.2)
+
+
+class MetalFinder:
+    """The metal of a scan. A given threshold takes every voxel at or above it; a given mask, stored like the voxels, is taken as it is."""
+
+    def __init__(self, stack: Stack, threshold_hu: float | None = None, mask: np.ndarray | None = None) -> None:
+        if mask is not None and mask.shape != stack.volume.voxels.shape:
+            raise LsrError(f"The mask has the shape {mask.shape} and the scan {stack.volume.voxels.shape}. Draw it on this scan.")
+        self._stack, self._given = stack, threshold_hu
+        self._drawn = None if mask is None else stack.upright(mask)
+        self.automatic = threshold_hu is None and mask is None
+
+    @cached_property
+    def _peaks_hu(self) -> np.ndarray:
+        return self._stack.scale.hu_of(self._stack.voxels.max((1, 2)))
+
+    @cached_property
+    def ceiling_hu(self) -> float | None:
+        """The end of the scale, if the scan is cut off there: then many voxels share the highest value."""
+        brightest = self._stack.voxels[int(self._peaks_hu.argmax())]
+        peak = float(self._peaks_hu.max())
+        count = (brightest == brightest.max()).sum() + (self._peaks_hu == peak).sum() - 1
+        return peak if peak >= LOWEST_CEILING_HU and count >= 3 else None
+
+    @property
+    def threshold_hu(self) -> float:
+        if self._given is not None:
+            return self._given
+        return METAL_HU if self.ceiling_hu is None else min(METAL_HU, self.ceiling_hu - 100)
+
+    def mask(self, index: int) -> np.ndarray:
+        """The metal of one slice, upright."""
+        if self._drawn is not None:
+            return self._drawn[index] != 0
+        if self._peaks_hu[index] < self.threshold_hu:
+            return np.zeros(self._stack.grid.shape, bool)
+        hu = self._stack.hu([index])[0]
+        if self._given is not None:
+            return hu >= self._given
+        return solid_metal(hu, self.threshold_hu, min(ENAMEL_HU, (self.ceiling_hu or np.inf) - 50))
+
+    def slices(self, among: Iterable[int]) -> list[int]:
+        """Those that hold metal."""
+        return [index for index in among if self.mask(index).any()]

@@ -1,0 +1,73 @@
+"""What the tasks of one correction share: settings, device, prior, record and progress."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..device import choose_device
+from ..prior.prior import Prior
+from ..progress import Progress
+from ..record import Record, SliceRecord
+from ..search.chains import side_by_side
+from ..search.searcher import Effort, Searcher
+from ..tomo.backends import make_projector
+from ..tomo.geometry import Grid, Rays
+from ..tomo.projector import Projector
+
+_PIXELS_AT_ONCE = {"cpu": 4 * 512**2, "cuda": 32 * 512**2}
+
+
+class Run:
+    """One correction in progress. `total` is the number of slices that its tasks will report."""
+
+    def __init__(self, record: Record, progress: Progress, total: int) -> None:
+        self.settings, self.record = record.settings, record
+        self.device = choose_device(self.settings.device)
+        self.learned = self.settings.method == "lsr"
+        record.device = self.device.type
+        self._progress, self._done, self._total = progress, 0, total
+        progress(0, total)
+
+    @cached_property
+    def prior(self) -> Prior:
+        prior = Prior(self.settings.model, self.device)
+        self.record.model_sha256 = prior.sha256
+        return prior
+
+    def projector(self, grid: Grid, rays: Rays) -> Projector:
+        return make_projector(grid, rays, self.settings.projector, self.device)
+
+    def searcher(self, effort: Effort) -> Searcher:
+        return Searcher(self.prior, self.settings, effort)
+
+    def batches(
+        self, indices: Sequence[int], positions_mm: np.ndarray, grid: Grid, searcher: Searcher | None = None
+    ) -> Iterator[list[int]]:
+        """The slices in groups that fit in memory, and in the searcher's order."""
+        most = _PIXELS_AT_ONCE[self.device.type]
+        width = int(np.clip(most // (grid.shape[0] * grid.shape[1]), 1, most // 512**2))
+        return searcher.batches(indices, positions_mm, width) if searcher else side_by_side(indices, positions_mm, 1, width)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(array), device=self.device)
+
+    def images(self, hu: np.ndarray) -> Tensor:
+        """Slices in HU as attenuation relative to water."""
+        return self.tensor(hu).div_(1000).add_(1)
+
+    def report(self, slices: Sequence[SliceRecord], count: int) -> None:
+        """Record what was changed among `count` finished slices."""
+        self.record.slices += slices
+        self._done += count
+        self._progress(min(self._done, self._total), self._total)
+
+
+def hounsfield(images: Tensor) -> np.ndarray:
+    return ((images - 1) * 1000).cpu().numpy()
+
+
+def percent(shares: Tensor) -> np.ndarray:
+    return (shares * 100).round_().clamp_(0, 100).to(torch.uint8).cpu().numpy()

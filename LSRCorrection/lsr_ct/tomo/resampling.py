@@ -1,0 +1,86 @@
+"""Blur and resample batches of slices. Each is a pair of small matrix products, which are quick on any device."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .geometry import Grid, centred
+
+_LEAST_ROLL = np.radians(5)  # the prior was trained on slices turned this far
+
+
+@lru_cache(maxsize=32)
+def _gaussian(count: int, sigma: float, device: torch.device) -> Tensor:
+    lag = (np.arange(count)[:, None] - np.arange(count)) / sigma
+    kernel = np.exp(-(lag.clip(-5, 5) ** 2) / 2) * (abs(lag) < 4)
+    return torch.tensor(kernel / kernel.sum(1, keepdims=True), dtype=torch.float32, device=device)
+
+
+def blur(slices: Tensor, sigma: float | tuple[float, float]) -> Tensor:
+    """A Gaussian blur of the last two axes, with sigma in samples."""
+    down, right = sigma if isinstance(sigma, tuple) else (sigma, sigma)
+    slices = slices.float()
+    if right:
+        slices = slices @ _gaussian(slices.shape[-1], right, slices.device).T
+    return _gaussian(slices.shape[-2], down, slices.device) @ slices if down else slices
+
+
+def grow(mask: Tensor, pixels: int = 1) -> Tensor:
+    """Dilate the last two axes by a square."""
+    for axis in (-2, -1):
+        for _ in range(pixels):
+            count, grown = mask.shape[axis] - 1, mask.clone()
+            grown.narrow(axis, 0, count).logical_or_(mask.narrow(axis, 1, count))
+            grown.narrow(axis, 1, count).logical_or_(mask.narrow(axis, 0, count))
+            mask = grown
+    return mask
+
+
+def _lanczos(to: np.ndarray, to_mm: float, source: np.ndarray, source_mm: float, device: torch.device) -> Tensor:
+    distance = (to[:, None] - source) / max(to_mm, source_mm)
+    weights = np.sinc(distance) * np.sinc(distance / 3) * (abs(distance) < 3) * source_mm / max(to_mm, source_mm)
+    return torch.tensor(weights / weights.sum(1, keepdims=True).clip(0.9), dtype=torch.float32, device=device)
+
+
+class Resampler:
+    """Carries images between a grid and a second one that lies centred on a point of it, and perhaps turned.
+
+    Beyond either grid an image counts as zero.
+
+    Args:
+        centre: Where the second grid's middle lies, in mm (down, right) of the first's.
+        roll: How far the second grid is turned clockwise, in radians. It must be square to be turned.
+    """
+
+    def __init__(
+        self, source: Grid, grid: Grid, device: torch.device, centre: tuple[float, float] = (0, 0), roll: float = 0
+    ) -> None:
+        self.grid, self._roll = grid, roll if abs(roll) > _LEAST_ROLL else 0
+        axes = [
+            (centred(n, mm) + at, mm, centred(source_n, source_mm), source_mm)
+            for n, mm, source_n, source_mm, at in zip(
+                grid.shape, grid.pixel_mm, source.shape, source.pixel_mm, centre, strict=True
+            )
+        ]
+        self._there = [_lanczos(a, a_mm, b, b_mm, device) for a, a_mm, b, b_mm in axes]
+        self._back = [_lanczos(b, b_mm, a, a_mm, device) for a, a_mm, b, b_mm in axes]
+        fades = [((n - 1) / 2 - abs(centred(n)) - 1).clip(0, 4) / 4 for n in grid.shape]
+        self.reach = self.back(torch.tensor(np.outer(*fades)[None], dtype=torch.float32, device=device)).clamp(0, 1)
+        """On the first grid: 1 where the second covers it, fading to 0 at the second's edge."""
+
+    def there(self, images: Tensor) -> Tensor:
+        return _turn(self._there[0] @ images.float() @ self._there[1].T, self._roll)
+
+    def back(self, images: Tensor) -> Tensor:
+        return self._back[0] @ _turn(images, -self._roll) @ self._back[1].T
+
+
+def _turn(images: Tensor, roll: float) -> Tensor:
+    if not roll:
+        return images
+    matrix = images.new_tensor([[[np.cos(roll), -np.sin(roll), 0], [np.sin(roll), np.cos(roll), 0]]])
+    places = functional.affine_grid(matrix, [1, *images.shape], align_corners=False)
+    return functional.grid_sample(images[None], places, mode="bicubic", align_corners=False)[0]
