@@ -1,10 +1,8 @@
-"""The panel's behaviour: follow the scene, start and watch a run, and tell the user what happened."""
+"""The panel's behaviour: keep the state, the controls and the preview in step with the user and the scene."""
 
 from __future__ import annotations
 
-import contextlib
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import ctk
@@ -18,23 +16,22 @@ from . import nodes, output, overlays, packages, segments, views
 from .controls import Controls, connect
 from .nodes import Node
 from .preview import Preview
+from .runner import Runner
 from .runs import Correction, Run, Sample, check_output
 from .scan import Scan
 from .state import ROLES, State
 from .watch import Watch
-from .worker import explain
 
 TICK_MS = 100
 BEFORE_THE_SELECTORS = 100.0  # an observer's priority
-FAILURE_STYLE = "color: #e0452b;"
 
 
 class Panel(slicer.util.VTKObservationMixin):
     def __init__(self, ui: Any, logic: Any) -> None:
         slicer.util.VTKObservationMixin.__init__(self)
         self._ui, self._logic = ui, logic
-        self._entered = self._preparing = False
-        self._run: Run | None = None
+        self._entered = False
+        self._runner = Runner(ui, self._refresh, self._on_finished)
         self._scan: Scan | None = None
         self._scan_problem = self._setting_problem = self._preview_problem = ""
         self._watch, self._preview = Watch(), Preview()
@@ -70,7 +67,7 @@ class Panel(slicer.util.VTKObservationMixin):
     def cleanup(self) -> None:
         self._timer.stop()
         self.removeObservers()
-        self._stop_run("")
+        self._runner.stop("")
         self.exit()
 
     # The state, and what follows from it
@@ -128,11 +125,11 @@ class Panel(slicer.util.VTKObservationMixin):
         if not (state.settings.metal or state.settings.truncation):
             problem = _("There is nothing to correct. Tick Metal, Truncation or both.")
         problem = self._setting_problem or problem or self._scan_problem
-        idle = self._run is None and not self._preparing
+        idle = self._runner.idle
         ui.hintLabel.text = problem or self._preview_problem
         ui.hintLabel.visible = idle and bool(problem or self._preview_problem)
         ui.applyButton.enabled = idle and self._scan is not None and not problem
-        ui.cancelButton.enabled = ui.progressBar.visible = ui.progressLabel.visible = self._run is not None
+        ui.cancelButton.enabled = ui.progressBar.visible = ui.progressLabel.visible = self._runner.run is not None
         ui.editMaskButton.enabled = self._scan is not None
         for section in (ui.scanSection, ui.metalSection, ui.truncationSection, ui.greySection, ui.advancedSection):
             section.enabled = idle
@@ -166,13 +163,12 @@ class Panel(slicer.util.VTKObservationMixin):
         self._watch = Watch()
 
     def _on_tick(self) -> None:
-        if self._preparing or slicer.mrmlScene.IsBatchProcessing():
+        if self._runner.preparing or slicer.mrmlScene.IsBatchProcessing():
             return
-        if self._run:
-            self._follow_run(self._run)
+        self._runner.poll()
         state, _problem = self._refresh()
         if not self._entered:
-            if self._run is None:
+            if self._runner.run is None:
                 self._timer.stop()
             return
         if self._watch.changed("preview", state, self._scan):
@@ -207,109 +203,40 @@ class Panel(slicer.util.VTKObservationMixin):
         self._start(begin, settings.projector)
 
     def _start(self, begin: Callable[[], Run], projector: str) -> None:
-        if self._run or self._preparing:
+        self._runner.start(begin, projector)
+        self._timer.start()
+
+    def _on_finished(self, run: Run, volume: Node) -> None:
+        state, record = self._state_or_defaults()[0], output.record_of(volume)
+        if record is None:
+            self._select(state.changed(metal=True, truncation=True), volume)
+            self._runner.say(_("The sample is generated and shows no real person. Press Apply to correct it."))
             return
-        self._say("")
-        self._preparing = True  # a dialog and pip both keep the event loop turning
-        try:
-            self._refresh()
-            with self._failure_shown():
-                if self._has_packages(projector):
-                    self._run = begin()
-                    self._show_progress(None, None)
-                    self._timer.start()
-        finally:
-            self._preparing = False
-            self._refresh()
-
-    def _has_packages(self, projector: str) -> bool:
-        absent = packages.missing(projector)
-        if not absent:
-            return True
-        question = _(
-            "LSR needs these Python packages: {names}.\n\nDownload and install them into Slicer now? This happens "
-            "once. PyTorch takes several minutes and up to a few gigabytes."
-        ).format(names=", ".join(absent))
-        if packages.ASTRA in absent:
-            question += "\n\n" + _("ASTRA is optional, and is licensed under the GPL, version 3.")
-        if not slicer.util.confirmOkCancelDisplay(question):
-            self._say(_("Nothing was installed. LSR will ask again the next time."))
-            return False
-        self._say(_("Installing. The Python console shows how far it is."))
-        with slicer.util.WaitCursor():
-            packages.install(absent)
-        self._say("")
-        self._ui.versionsLabel.text = packages.versions()
-        return True
-
-    def _follow_run(self, run: Run) -> None:
-        if not run.job.finished:
-            self._show_progress(*run.job.progress())
-            return
-        self._run = None
-        with self._failure_shown():
-            volume, state = run.finish(), self._state_or_defaults()[0]
-            if record := output.record_of(volume):
-                self._say(record.summary())
-                if state.source is run.source:
-                    if state.result not in (None, volume) and (
-                        old := state.result.GetNodeReference(output.REGION_ROLE)
-                    ):
-                        old.SetDisplayVisibility(False)  # it would pass for the new result's
-                    self._store(state.changed(result=volume, show_comparison=True))
-            else:
-                self._select(state.changed(metal=True, truncation=True), volume)
-                self._say(_("The sample is generated and shows no real person. Press Apply to correct it."))
-
-    def _show_progress(self, fraction: float | None, seconds_left: float | None) -> None:
-        bar, label = self._ui.progressBar, self._ui.progressLabel
-        bar.maximum = 0 if fraction is None else 100  # with no range, Qt shows that something is happening
-        bar.value = int(100 * (fraction or 0))
-        if seconds_left is None:
-            label.text = _("Starting") if fraction is None else _("Working")
-        elif seconds_left < 90:
-            label.text = _("About {seconds} s left").format(seconds=max(1, round(seconds_left)))
-        else:
-            label.text = _("About {minutes} min left").format(minutes=round(seconds_left / 60))
+        self._runner.say(record.summary())
+        if state.source is run.source:
+            if state.result not in (None, volume) and (old := state.result.GetNodeReference(output.REGION_ROLE)):
+                old.SetDisplayVisibility(False)  # it would pass for the new result's
+            self._store(state.changed(result=volume, show_comparison=True))
 
     def _on_cancel(self) -> None:
-        self._stop_run(_("Cancelled. Nothing was changed."))
+        self._runner.stop(_("Cancelled. Nothing was changed."))
         self._refresh()
-
-    def _stop_run(self, reason: str) -> None:
-        if self._run:
-            run, self._run = self._run, None
-            run.job.close()
-            self._say(reason)
-
-    @contextlib.contextmanager
-    def _failure_shown(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._say(explain(error), failed=True)
-            if not isinstance(error, LsrError | MemoryError):
-                raise
-
-    def _say(self, text: str, *, failed: bool = False) -> None:
-        self._ui.statusLabel.text = text
-        self._ui.statusLabel.styleSheet = FAILURE_STYLE if failed else ""
-        if text:
-            logging.log(logging.ERROR if failed else logging.INFO, "LSR: %s", text)
 
     # The scene, and Segment Editor
 
     def _on_scene_closing(self, scene: Any, event: str) -> None:
-        self._say("")
-        self._stop_run(_("The scene was closed, so the correction was stopped. Load the scan and press Apply again."))
+        self._runner.say("")
+        self._runner.stop(
+            _("The scene was closed, so the correction was stopped. Load the scan and press Apply again.")
+        )
         self._preview.clear()
         self._forget_scan()
 
     @vtk.calldata_type(vtk.VTK_OBJECT)
     def _on_node_leaving(self, scene: Any, event: str, node: Node) -> None:
         """A selector jumps to a neighbour when its node is deleted. As the output, that one would be overwritten."""
-        if self._run and node is self._run.source:
-            self._stop_run(_("The input was deleted, so the correction was stopped. Select a CT and press Apply."))
+        if self._runner.run and node is self._runner.run.source:
+            self._runner.stop(_("The input was deleted, so the correction was stopped. Select a CT and press Apply."))
         if scene.IsClosing() or not node.IsA("vtkMRMLDisplayableNode") or node.GetHideFromEditors():
             return
         state = self._state_or_defaults()[0]
