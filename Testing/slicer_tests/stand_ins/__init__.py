@@ -1,0 +1,1 @@
+"""What `slicer-core` lacks of the Slicer application. MRML, its logics and `slicer.util` are the real ones."""

@@ -1,0 +1,1 @@
+# Stands for the parts of Slicer's build that staging does not need.

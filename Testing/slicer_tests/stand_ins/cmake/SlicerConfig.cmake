@@ -1,0 +1,23 @@
+# Enough of Slicer's build tree to configure the extension, and to copy what Slicer would package into staged/.
+set(Slicer_USE_FILE "${CMAKE_CURRENT_LIST_DIR}/Nothing.cmake")
+set(Slicer_EXTENSION_GENERATE_CONFIG "${Slicer_USE_FILE}")
+set(Slicer_EXTENSION_CPACK "${Slicer_USE_FILE}")
+
+function(slicerMacroBuildScriptedModule)
+  cmake_parse_arguments(MODULE "WITH_GENERIC_TESTS" "NAME" "SCRIPTS;RESOURCES" ${ARGN})
+  foreach(file IN LISTS MODULE_SCRIPTS MODULE_RESOURCES)
+    if(IS_ABSOLUTE "${file}" OR file MATCHES "^[.][.]" OR IS_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/${file}")
+      message(FATAL_ERROR "Slicer would leave ${file} out of the package")
+    elseif(file IN_LIST MODULE_SCRIPTS AND NOT file MATCHES "[.]py$")
+      message(FATAL_ERROR "${file} is no Python script")
+    endif()
+    configure_file("${file}" "${CMAKE_BINARY_DIR}/staged/${file}" COPYONLY)
+  endforeach()
+endfunction()
+
+function(slicer_add_python_unittest)
+  cmake_parse_arguments(TEST "" "SCRIPT" "" ${ARGN})
+  if(NOT EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${TEST_SCRIPT}")
+    message(FATAL_ERROR "There is no test script ${TEST_SCRIPT}")
+  endif()
+endfunction()

@@ -1,0 +1,127 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import slicer
+from lsr_ct.errors import LsrError
+from lsr_ct.settings import Settings
+from lsr_ct.tomo.geometry import Grid
+from lsr_ct.volumes.volume import Volume
+from slicer_tests import scenes
+from slicer_tests.stand_ins.staging import REPOSITORY
+
+
+def test_metal_in_a_moved_sagittal_dicom_volume(logic, scene):
+    from lsr_ct.correction import correct
+
+    storage = (2, 0, 1), (True, False, True)
+    scan = scenes.restored(scenes.sample(), *storage)
+    source = scenes.add(scan)
+    scenes.move(source)
+    study = scenes.import_as_dicom(source)
+
+    output = logic.correctMetal(source, thresholdHU=np.float32(2500), slices=np.array([1, 2]))
+
+    settings = Settings(metal=True, threshold_hu=2500, slices=(1, 2))
+    expected = scenes.restored(correct(scenes.sample(), settings).volume, *storage)
+    result = scenes.volume_of(output)
+    assert abs(result.voxels.astype(int) - scan.voxels).max() > 100
+    np.testing.assert_allclose(result.voxels, expected.voxels, atol=1)
+    np.testing.assert_allclose(result.affine, scan.affine, atol=1e-9)
+    np.testing.assert_array_equal(scenes.volume_of(source).voxels, scan.voxels)
+    assert output.GetTransformNodeID() == source.GetTransformNodeID()
+    assert (output.GetDisplayNode().GetWindow(), output.GetDisplayNode().GetLevel()) == (600, 40)
+    hierarchy = scene.GetSubjectHierarchyNode()
+    assert hierarchy.GetItemParent(hierarchy.GetItemByDataNode(output)) == study
+    assert output.GetAttribute("DICOM.instanceUIDs") is None
+    assert logic.getRecord(output).settings == settings
+    assert output.GetAttribute("LSR.Summary").startswith("Corrected 2 slices on ")
+
+
+def test_truncation_into_a_clone_survives_the_saved_scene(logic, scene, tmp_path):
+    scan = scenes.restored(scenes.sample(truncation=True), (0, 1, 2), (False, True, True))
+    source = scenes.add(scan)
+    scenes.move(source)
+    scenes.import_as_dicom(source)
+    clone = slicer.vtkSlicerVolumesLogic.CloneVolume(scene, source, "Clone")
+    scenes.import_as_dicom(clone)
+
+    assert logic.correctTruncation(source, clone, fovMm=400, slices=(2, 2)) is clone
+
+    hierarchy = scene.GetSubjectHierarchyNode()
+    item = hierarchy.GetItemByDataNode(clone)
+    assert not (hierarchy.GetItemUID(item, "DICOM") or clone.GetAttribute("DICOM.instanceUIDs"))
+    assert hierarchy.GetItemAttributeNames(item) == ("DICOM.Modality",)
+    record = logic.getRecord(clone)
+    assert scene.WriteToMRB(str(tmp_path / "scène.mrb"))
+    scene.Clear()
+    assert scene.ReadFromMRB(str(tmp_path / "scène.mrb"), True)
+    output = slicer.util.getNode("Clone")
+    assert logic.getRecord(output) == record
+
+    result = scenes.volume_of(output)
+    assert result.voxels.shape[2] * result.spacing[0] == pytest.approx(400, abs=2 * result.spacing[0])
+    column, row, _, _ = np.rint(np.linalg.solve(result.affine, scan.affine[:, 3])).astype(int)
+    untouched = result.voxels[0, row : row + scan.voxels.shape[1], column : column + scan.voxels.shape[2]]
+    np.testing.assert_array_equal(untouched[30:-30, 30:-30], scan.voxels[0, 30:-30, 30:-30])
+    region = scenes.segment(output.GetNodeReference("LSR.GeneratedRegion"), "Generated", output)
+    assert region.any((1, 2)).tolist() == [False, False, True, False, False]
+    distance = Grid(region.shape[1:], tuple(result.spacing[:2])).distance_mm()
+    assert not region[2][distance < 132].any()
+    assert region[2][(distance > 138) & (distance < 195)].all()
+
+
+def label_map():
+    return slicer.util.addVolumeFromArray(np.ones((2, 8, 8), np.uint8), nodeClassName="vtkMRMLLabelMapVolumeNode")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (lambda ct: (None,), "no input volume"),
+        (lambda ct: ("CT",), "not a grey volume node"),
+        (lambda ct: (label_map(),), "not a grey volume node"),
+        (lambda ct: (slicer.mrmlScene.AddNewNodeByClass("vtkMRMLScalarVolumeNode"),), "is empty"),
+        (lambda ct: (ct, ct), "never overwritten"),
+        (lambda ct: (ct, label_map()), "not a grey volume in the scene"),
+        (lambda ct: (ct, None, float("nan")), "not a number"),
+    ],
+)
+def test_bad_arguments_are_refused(logic, arguments, cause):
+    arguments = arguments(scenes.add(scenes.sample()))
+    before = scenes.names()
+    with pytest.raises(LsrError, match=cause):
+        logic.correctMetal(*arguments)
+    assert scenes.names() == before
+
+
+def test_the_engines_refusal_is_raised_and_the_output_keeps_its_voxels(logic):
+    scan = scenes.sample()
+    source, target = scenes.add(Volume((scan.voxels + 1024).astype(np.uint16), scan.affine)), scenes.add(scan, "Kept")
+    with pytest.raises(LsrError, match="not Hounsfield units"):
+        logic.correctMetal(source, target)
+    np.testing.assert_array_equal(scenes.volume_of(target).voxels, scan.voxels)
+    assert scenes.names() == ["CT", "Kept"]
+
+
+SELF_TEST = """
+import pathlib, sys
+sys.path.append(sys.argv[1])
+from slicer_tests.stand_ins import core
+staged = pathlib.Path(sys.argv[2])
+core.add_module_folder(staged)
+kept = core.new_scene(sys.argv[3])
+import LSRCorrection
+assert not [name for name in sys.modules if name.startswith(("lsr_ct", "SimpleITK"))], "start-up must stay light"
+LSRCorrection.LSRCorrectionTest().runTest()
+assert pathlib.Path(sys.modules["lsr_ct"].__file__).is_relative_to(staged), "an installed engine won over the module's"
+assert not {"torch", "qt", "ctk", "PySide6"} & sys.modules.keys()
+core.provide("qt"), core.provide("ctk")
+import LSRCorrectionLib.panel
+assert "torch" not in sys.modules, "the panel imports torch"
+"""
+
+
+def test_the_self_test_passes_with_no_qt_and_no_torch_in_the_process(staged, temporary):
+    subprocess.run([sys.executable, "-c", SELF_TEST, REPOSITORY / "Testing", staged, temporary], check=True)
