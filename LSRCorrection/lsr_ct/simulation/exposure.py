@@ -98,11 +98,10 @@ def expose_by_curve(
         ceiling_mm: The reading at which scatter outweighs the primary beam.
         grain: The noise's size, in millimetres of water, behind no object.
     """
-    softness = 26.0
 
     def capped(reading: torch.Tensor) -> torch.Tensor:
-        return -softness * torch.logaddexp(-reading / softness, -ceiling_mm / softness)
+        return -torch.logaddexp(-MU_WATER_PER_MM * reading, -MU_WATER_PER_MM * ceiling_mm) / MU_WATER_PER_MM
 
     hardened = knee_mm * torch.log1p(density * metal_mm / (knee_mm + tissue_mm)) * (1 + tissue_mm / knee_mm).sqrt()
     reading = tissue_mm + capped(tissue_mm + hardened) - capped(tissue_mm)
-    return reading + (metal_mm > 0) * noise * (grain * (MU_WATER_PER_MM * reading).exp()).clamp(max=14)
+    return reading + (metal_mm > 0) * noise * (grain * (MU_WATER_PER_MM * reading / 2).exp()).clamp(max=28)

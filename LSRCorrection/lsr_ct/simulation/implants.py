@@ -70,7 +70,7 @@ def metal_shares(implants: Sequence[Implant], grid: Grid) -> dict[str, torch.Ten
 def place_implants(
     image: np.ndarray, grid: Grid, kind: str, random: np.random.Generator, material: str | None = None
 ) -> tuple[Implant, ...]:
-    """Put one of `KINDS` where a slice (of attenuation relative to water) has the most bone, or else the most tissue."""
+    """Put one of `KINDS` where an image has the most bone, or else the most tissue."""
     material = material or KINDS[kind]
     sigma = [12 / mm for mm in grid.pixel_mm]
     mass = ndimage.gaussian_filter(np.clip(image - 1.2, 0, 0.3) + 0.01 * image.clip(0, 1), sigma)

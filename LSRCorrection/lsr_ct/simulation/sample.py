@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import SimpleITK as sitk
 import torch
 
 from ..tomo.backends import make_projector
@@ -13,7 +14,7 @@ from ..tomo.geometry import Grid
 from ..volumes.volume import Volume
 from .implants import Implant
 from .phantom import SPINE_MM, VERTEBRA_MM, torso
-from .scanner import Damage, Scanner, scanner_rays
+from .scanner import STORED_HU, Damage, Scanner, scanner_rays
 
 FIELD_MM = 420.0
 FOM_RADIUS_MM = 135.0
@@ -25,10 +26,17 @@ SCREW_SLAB_MM = 4.0  # slices within this of the vertebra's pedicles cut the scr
 
 @dataclass(frozen=True)
 class Sample:
-    """A finished scan, and the same patient scanned whole and without implants. The truth's grid may be wider."""
+    """A scan whose truth is known.
+
+    Attributes:
+        scan: As the scanner stored it.
+        truth: The same patient scanned whole and without implants, on a grid that may be wider.
+        metal: On the truth's grid, true for each voxel that holds any metal.
+    """
 
     scan: Volume
     truth: Volume
+    metal: np.ndarray
 
 
 def make_sample(
@@ -53,14 +61,23 @@ def sample_with_truth(
     radius = FOM_RADIUS_MM if truncation else None
     plain = Scanner(projector, Damage(fom_radius_mm=radius))
     screwed = Scanner(projector, Damage(fom_radius_mm=radius, implants=SCREWS)) if metal else plain
-    random, scans, truths = np.random.default_rng(seed), [], []
+    random, scans, truths, metals = np.random.default_rng(seed), [], [], []
     for offset in (np.arange(slices) - (slices - 1) / 2) * SLICE_MM:
         scanner = screwed if abs(offset) <= SCREW_SLAB_MM else plain
         image = torso(grid, [SCREWED_VERTEBRA_MM + offset], seed=seed, noise_hu=14) / 1000 + 1
         scan = scanner.scan(torch.from_numpy(image), random)
         scans.append(scanner.finished(scan))
         truths.append(np.rint(scanner.truth(scan)).astype(np.int16))
+        metals.append(scan.metal.numpy() > 0)
     margin = size // 2 - math.ceil(radius / pixel_mm) if radius else 0
     shown = np.concatenate(scans)[:, margin : size - margin, margin : size - margin].copy()
     spacing = pixel_mm, pixel_mm, SLICE_MM
-    return Sample(Volume.from_array(shown, spacing), Volume.from_array(np.concatenate(truths), spacing))
+    return Sample(
+        Volume.from_array(shown, spacing), Volume.from_array(np.concatenate(truths), spacing), np.concatenate(metals)
+    )
+
+
+def on_grid_of(volume: Volume, other: Volume) -> np.ndarray:
+    """A volume's HU at another's voxels, from the nearest of its own, with air beyond its edge."""
+    image = sitk.Resample(volume.to_image(), other.to_image(), sitk.Transform(), sitk.sitkNearestNeighbor, STORED_HU[0])
+    return sitk.GetArrayFromImage(image)
