@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -48,8 +49,9 @@ def load_model(path: str | Path | None = None) -> tuple[Network, str]:
     try:
         if int(metadata["version"]) > MODEL_VERSION:
             raise LsrError(f"The model {path} was written by a newer release. Update LSR to use it.")
-        fields = json.loads(metadata["architecture"])
-        network = Network(Architecture(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}))
+        stated = json.loads(metadata["architecture"])
+        fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stated.items()}
+        network = Network(Architecture(**fields))
         network.load_state_dict(weights)
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
         raise LsrError(f"The weights in {path} do not match the architecture that it states. {advice}") from error

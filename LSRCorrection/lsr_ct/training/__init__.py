@@ -1,0 +1,1 @@
+"""Training a prior from a folder of clean scans."""

@@ -1,0 +1,52 @@
+"""The state of an unfinished run, in one safetensors file. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..errors import LsrError
+from ..files.atomic import atomic_path
+
+CHECKPOINT_VERSION = 1
+RESTART = "pass --restart to discard it and begin again"
+
+
+def save_checkpoint(
+    path: Path, state: Mapping[str, Tensor], run: Mapping[str, Any], step: int, history: list[dict[str, float]]
+) -> None:
+    """`run` holds whatever must stay the same for the run to resume."""
+    stored = {"version": CHECKPOINT_VERSION, "run": run, "step": step, "history": history}
+    with atomic_path(path) as partial:
+        save_file({name: t.cpu().contiguous() for name, t in state.items()}, partial, {"lsr": json.dumps(stored)})
+
+
+def check_checkpoint(path: Path, run: Mapping[str, Any]) -> tuple[int, list[dict[str, float]]]:
+    """The steps done and their history, if the checkpoint belongs to this run."""
+    try:
+        with safe_open(path, "pt") as file:
+            stored = json.loads(file.metadata()["lsr"])
+        if stored["version"] > CHECKPOINT_VERSION:
+            raise LsrError(f"The checkpoint {path} was written by a newer release. Update LSR, or {RESTART}.")
+        changed = [key for key, value in json.loads(json.dumps(run)).items() if stored["run"][key] != value]
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise LsrError(f"The checkpoint {path} is damaged. Restore it from a copy, or {RESTART}.") from error
+    if changed:
+        raise LsrError(
+            f"The checkpoint {path} is of a run that differs in: {', '.join(changed)}. "
+            f"Repeat that run's command to resume it, or {RESTART}."
+        )
+    return stored["step"], stored["history"]
+
+
+def restore_checkpoint(path: Path, state: Mapping[str, Tensor]) -> None:
+    """Fill the tensors from a checkpoint that has been checked."""
+    with safe_open(path, "pt") as file:
+        for name, tensor in state.items():
+            tensor.copy_(file.get_tensor(name))
