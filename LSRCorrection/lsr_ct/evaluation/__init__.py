@@ -1,0 +1,1 @@
+"""Measuring LSR and the classical methods on simulated damage to clean scans."""
