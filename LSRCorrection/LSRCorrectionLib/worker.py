@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lsr_ct.errors import LsrError
+from lsr_ct.files.failures import OUT_OF_MEMORY
 from lsr_ct.settings import Settings
 
 from .exchange import Exchange
@@ -50,13 +51,13 @@ def _serve(exchange: Exchange) -> int:
 
 
 def explain(error: Exception) -> str:
-    """The cause and the next step, in one line."""
+    """The cause, and a next step that can be taken in Slicer."""
     if isinstance(error, LsrError):
         return str(error)
     words = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     if "CUDA" in words:
         return f"The graphics card failed ({words}). Set Device to CPU under Advanced and try again."
-    if isinstance(error, MemoryError) or "allocate memory" in words or "not enough memory" in words:
+    if isinstance(error, MemoryError) or any(sign in words.lower() for sign in OUT_OF_MEMORY):
         return f"The computer ran out of memory ({words}). Close other programs or crop the volume, and try again."
     if isinstance(error, ImportError) or getattr(error, "winerror", None) in (126, 127, 1114):  # a DLL did not load
         return (
