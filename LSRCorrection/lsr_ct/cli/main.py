@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import io
+import signal
 import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import NoReturn
 
-from ..errors import LsrError
+from ..files.failures import explain
 from ..version import VERSION
+from . import batch, demo, evaluate, simulate, sinogram, train, volume
 
-COMMANDS = ()
+COMMANDS = (volume, sinogram, batch, demo, simulate, train, evaluate)
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,8 +24,16 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"lsr: {message}. See '{self.prog} --help'.\n")
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, raised like Ctrl-C so that the same clean-up runs."""
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="lsr", description="Remove metal and truncation artifacts from CT.")
+    parser = Parser(
+        prog="lsr",
+        description="Remove metal and truncation artifacts from CT.",
+        epilog="Research software, not for diagnosis. Anatomy outside the measured field is generated.",
+    )
     parser.add_argument("--version", action="version", version=f"lsr {VERSION}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
@@ -30,13 +42,32 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    """Run a command line, and return its exit code."""
+    try:
+        arguments = build_parser().parse_args(argv)
+    except SystemExit as ended:
+        return int(ended.code or 0)
     try:
         return arguments.run(arguments) or 0
-    except LsrError as error:
-        print(f"lsr: {error}", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print("lsr: Stopped. No partial file is left.", file=sys.stderr)
+        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+    except Exception as error:
+        if (line := explain(error)) is None:
+            raise
+        print(f"lsr: {line}", file=sys.stderr)
         return 1
 
 
 def run() -> NoReturn:
-    sys.exit(main())
+    """Run as a process of its own."""
+    signal.signal(signal.SIGTERM, terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path that the console cannot show is no failure.
+    code = main()
+    sys.stdout.flush()
+    sys.exit(code)
+
+
+def terminate(number: int, frame: FrameType | None) -> NoReturn:
+    raise Terminated

@@ -5,11 +5,17 @@ from __future__ import annotations
 import argparse
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from ..errors import LsrError
 from ..settings import CHOICES, Settings
 
 DEFAULTS = Settings()
+
+
+def add_command(subparsers: argparse._SubParsersAction, name: str, purpose: str) -> argparse.ArgumentParser:
+    return subparsers.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
 
 
 def add_engine_options(parser: argparse.ArgumentParser, methods: Sequence[str] = CHOICES["method"]) -> None:
@@ -77,6 +83,15 @@ def add_filter_option(group: argparse._ActionsContainer) -> None:
     _add_choice(group, "filter", "the reconstruction filter")
 
 
+def add_output_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """What can be written beside the corrected volume."""
+    group = parser.add_argument_group("outputs")
+    group.add_argument("--generated", type=Path, metavar="FILE", help="also write the map of generated voxels, in %%")
+    group.add_argument("--record", type=Path, metavar="FILE", help="also write the record of the run, as .json")
+    add_force_option(group)
+    return group
+
+
 def add_force_option(group: argparse._ActionsContainer) -> None:
     group.add_argument("--force", action="store_true", help="replace outputs that exist; an input is never replaced")
 
@@ -84,7 +99,10 @@ def add_force_option(group: argparse._ActionsContainer) -> None:
 def settings_from(arguments: argparse.Namespace, **fixed: Any) -> Settings:
     """The settings that the parsed options give, with `fixed` on top."""
     names = {field.name for field in dataclasses.fields(Settings)}
-    return Settings.from_dict({name: value for name, value in vars(arguments).items() if name in names} | fixed)
+    settings = Settings.from_dict({name: value for name, value in vars(arguments).items() if name in names} | fixed)
+    if settings.threshold_hu is not None and not settings.metal:
+        raise LsrError("--threshold says what is metal, but metal is not being corrected. Add --metal.")
+    return settings
 
 
 def _add_choice(group: argparse._ActionsContainer, name: str, text: str) -> None:

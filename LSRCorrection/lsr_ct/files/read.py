@@ -2,15 +2,105 @@
 
 from __future__ import annotations
 
+import gzip
+import math
 import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 import SimpleITK as sitk
 
+from ..errors import LsrError
+from ..volumes.checks import check_memory, check_shape, check_volume
 from ..volumes.volume import Volume
+from .formats import image_io, itk_reason, volume_ending
+
+if TYPE_CHECKING:
+    from .dicom.frames import Frame
+
+NIFTI_FLOATS = {"16": "f4", "64": "f8"}
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A volume and, if it came from DICOM, the header of each of its slices."""
+
+    volume: Volume
+    frames: tuple[Frame, ...] = ()
+
+
+def read_scan(path: str | os.PathLike[str], series: str | None = None) -> Scan:
+    """Read NRRD, NIfTI, MetaImage, a DICOM file or a DICOM folder. `series` is a series' number or UID."""
+    path = Path(path)
+    if not os.path.exists(path):
+        raise LsrError(f"There is no file or folder {path}. Check the path.")
+    if path.is_file() and volume_ending(path):
+        if series is not None:
+            raise LsrError(f"{path} is one volume and has no series to choose from. Leave out --series.")
+        scan = Scan(Volume.from_image(read_image(path)))
+    else:
+        from .dicom.read import read_series
+
+        scan = Scan(*read_series(path, series))
+    check_volume(scan.volume)
+    return scan
 
 
 def read_volume(path: str | os.PathLike[str], series: str | None = None) -> Volume:
-    """Read a volume file, or a DICOM folder."""
-    if os.path.isdir(path):
-        return Volume.from_image(sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(path))))
-    return Volume.from_image(sitk.ReadImage(str(path)))
+    """The voxels and geometry of `read_scan`."""
+    return read_scan(path, series).volume
+
+
+def read_image(path: Path, layers: bool = False) -> sitk.Image:
+    """Read a volume file after checking its header. `layers` allows several values in a voxel."""
+    if (ending := volume_ending(path)) is None or not path.is_file():
+        raise LsrError(f"{path} is not a NRRD, NIfTI or MetaImage file. Check the path.")
+    reader = sitk.ImageFileReader()
+    try:
+        reader.SetImageIO(image_io(ending))
+        reader.SetFileName(str(path))
+        reader.ReadImageInformation()
+        _check_header(reader, layers)
+        if ending.startswith(".nii"):
+            _check_nifti_data(path, reader)
+        return reader.Execute()
+    except (RuntimeError, TypeError, OSError, EOFError) as error:
+        if "allocate" in str(error):
+            raise MemoryError from error
+        raise LsrError(f"{path} is damaged or incomplete ({itk_reason(error)}). Copy or export it again.") from error
+
+
+def _check_header(reader: sitk.ImageFileReader, layers: bool) -> None:
+    size, values = reader.GetSize(), reader.GetNumberOfComponents()
+    if values > 1 and not layers:
+        raise LsrError(
+            f"The image has {values} values in each voxel, as a colour image or a time series has. "
+            "Save one grey 3D volume and give that."
+        )
+    if len(size) == 4 and size[3] == 1:
+        reader.SetExtractSize([*size[:3], 0])
+        size = size[:3]
+    check_shape((1,) * (3 - len(size)) + size[::-1])
+    check_memory(math.prod(size) * sitk.Image(1, 1, reader.GetPixelID()).GetSizeOfPixelComponent())
+
+
+def _check_nifti_data(path: Path, reader: sitk.ImageFileReader) -> None:
+    """ITK's NIfTI reader turns NaN, and whatever is missing from a cut file, into zero, which is water."""
+    left = math.prod(reader.GetSize()) * int(reader.GetMetaData("bitpix")) // 8
+    floats = NIFTI_FLOATS.get(reader.GetMetaData("datatype"))
+    with path.open("rb") as raw:
+        zipped = raw.read(2) == b"\x1f\x8b"
+    with (gzip.open if zipped else open)(path, "rb") as file:
+        order = ">" if file.read(1) == b"\0" else "<"  # The header begins with its own length.
+        file.seek(int(float(reader.GetMetaData("vox_offset"))))
+        while left:
+            wanted = min(left, 2**24)
+            if len(block := file.read(wanted)) < wanted:
+                raise EOFError("it ends before its last voxel")
+            if floats and not np.isfinite(np.frombuffer(block, order + floats)).all():
+                raise LsrError(
+                    f"{path} holds NaN or infinite values. Replace them, with -1000 where they stand for air."
+                )
+            left -= wanted

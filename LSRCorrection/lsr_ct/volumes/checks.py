@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,3 +44,14 @@ def check_volume(volume: Volume) -> None:
     steps = volume.affine[:3, :3]
     if not np.isfinite(volume.affine).all() or abs(np.linalg.det(steps)) <= 1e-3 * volume.spacing.prod():
         raise LsrError("The volume's spacing is zero or its axes coincide. Correct its geometry and save it again.")
+
+
+def check_memory(stored_bytes: int) -> None:
+    """Refuse a volume that cannot be held twice, as input and as result. Windows fails the allocation itself."""
+    if sys.platform != "win32" and 2 * stored_bytes > (
+        total := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    ):
+        raise LsrError(
+            f"The volume needs at least {2 * stored_bytes / 2**30:.0f} GiB of memory and this computer has "
+            f"{total / 2**30:.0f}. Split it along the scan axis."
+        )

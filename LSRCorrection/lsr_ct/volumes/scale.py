@@ -36,7 +36,7 @@ class Scale:
                     "water (--air and --water; -1000 and 0 if they are HU after all)."
                 )
             air, water = AIR_HU, 0.0
-        return cls(voxels.dtype, air, water, _fill(voxels, below=cls(voxels.dtype, air, water)._darkest_air))
+        return cls(voxels.dtype, air, water, find_fill(voxels, below=cls(voxels.dtype, air, water)._darkest_air))
 
     @property
     def _grey_per_hu(self) -> float:
@@ -83,7 +83,7 @@ class Scale:
         return np.rint(values).clip(limits.min, min(limits.max, 2**53)).astype(self.dtype)
 
 
-def _fill(voxels: np.ndarray, below: float) -> float | None:
+def find_fill(voxels: np.ndarray, below: float) -> float | None:
     """The value under `below` that the array's edges repeat. Noise and streaks repeat no value so often."""
     edges = np.concatenate(
         [np.moveaxis(voxels, axis, -1)[np.ix_(*[[0, -1]] * (voxels.ndim - 1))].ravel() for axis in range(voxels.ndim)]

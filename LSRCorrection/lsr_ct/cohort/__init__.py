@@ -1,0 +1,1 @@
+"""Correct every scan under a folder, here or on a Dask cluster."""

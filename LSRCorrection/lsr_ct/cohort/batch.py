@@ -1,0 +1,93 @@
+"""Plan a cohort, run it and account for every scan."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import LsrError
+from ..files.atomic import PARTIAL_PREFIX
+from ..files.find import Source, find_scans
+from ..files.outputs import check_apart, check_writable
+from ..progress import Progress, silent
+from ..settings import Settings
+from .cluster import run_on_cluster
+from .job import Job, Outcome
+from .local import run_locally
+from .summary import check_replaceable, write_summary
+
+SUMMARY_FILE = "summary.csv"
+
+
+def correct_cohort(
+    source: Path,
+    target: Path,
+    settings: Settings,
+    *,
+    format: str | None = None,
+    force: bool = False,
+    scheduler: str | None = None,
+    progress: Progress = silent,
+    report: Callable[[str, Outcome], None] = lambda name, outcome: None,
+) -> dict[str, Outcome]:
+    """Correct every scan below `source` into a folder of its own below `target`, and write the summary table.
+
+    Args:
+        format: A key of `job.FORMATS`. By default each result has its input's format.
+        force: Replace results that came from other settings or another input.
+        scheduler: The address of a Dask scheduler to run on.
+        progress: Counts the scans that need work.
+        report: Called with each scan's name and outcome as soon as that is known.
+    """
+    jobs = _plan(source, target, settings, format, force)
+    outcomes = {job.source.name: Outcome("not run") for job in jobs}
+
+    def settle(job: Job, outcome: Outcome) -> None:
+        outcomes[job.source.name] = outcome
+        report(job.source.name, outcome)
+
+    waiting = []
+    for job in jobs:
+        if outcome := job.settled():
+            settle(job, outcome)
+        else:
+            waiting.append(job)
+    try:
+        progress(0, len(waiting))
+        with closing(run_on_cluster(waiting, scheduler) if scheduler and waiting else run_locally(waiting)) as results:
+            for done, (job, outcome) in enumerate(results, 1):
+                settle(job, outcome)
+                progress(done, len(waiting))
+    finally:
+        for folder in {job.folder.parent for job in jobs}:  # What killed workers left, in this run or an earlier one.
+            for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
+                shutil.rmtree(partial, ignore_errors=True)
+        write_summary(outcomes, target / SUMMARY_FILE)
+    return outcomes
+
+
+def _plan(source: Path, target: Path, settings: Settings, format: str | None, force: bool) -> list[Job]:
+    if not source.is_dir():
+        raise LsrError(f"There is no folder {source}. Give the folder that holds the scans.")
+    check_apart(target, [source])
+    check_writable(target, target / SUMMARY_FILE)
+    check_replaceable(target / SUMMARY_FILE)
+    if settings.model:
+        if not os.path.isfile(settings.model):
+            raise LsrError(f"There is no model file {settings.model}. Check the path.")
+        settings = replace(settings, model=os.path.abspath(settings.model))
+    if not (scans := find_scans(source.resolve())):
+        raise LsrError(f"{source} holds no CT series and no NRRD, NIfTI or MetaImage file. Check the path.")
+    check_apart(target, {Path(os.path.realpath(scan.files[0])) for scan in scans})  # A scan may be a link.
+    return [
+        Job(scan, target.resolve() / f"{scan.name}.lsr", settings, format or _format(scan), force) for scan in scans
+    ]
+
+
+def _format(scan: Source) -> str:
+    endings = {".nii": "nifti", ".gz": "nifti", ".mha": "mha", ".mhd": "mha"}
+    return "dicom" if scan.series else endings.get(scan.path.suffix.lower(), "nrrd")

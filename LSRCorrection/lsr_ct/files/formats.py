@@ -1,0 +1,39 @@
+"""Which format a path stands for, and what is common to SimpleITK's formats."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+WRITTEN_ENDINGS = (".nrrd", ".nii", ".nii.gz", ".mha")
+READ_ENDINGS = (*WRITTEN_ENDINGS, ".nhdr", ".mhd")
+IMAGE_IO = {
+    "nrrd": "NrrdImageIO",
+    "nhdr": "NrrdImageIO",
+    "nii": "NiftiImageIO",
+    "mha": "MetaImageIO",
+    "mhd": "MetaImageIO",
+}
+
+
+def volume_ending(path: str | os.PathLike[str]) -> str | None:
+    """The ending, in lower case, if it is that of a volume file."""
+    name = Path(path).name.lower()
+    return next((ending for ending in READ_ENDINGS if name.endswith(ending)), None)
+
+
+def image_io(ending: str) -> str:
+    """SimpleITK's name for the format with this ending."""
+    return IMAGE_IO[ending.split(".")[1]]
+
+
+def names_folder(path: str | os.PathLike[str]) -> bool:
+    """Whether an output path asks for DICOM. A mistyped ending such as `.nrd` does not, unless a slash follows it."""
+    if volume_ending(path):
+        return False
+    return os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(path) or not Path(path).suffix[1:].isalpha()
+
+
+def itk_reason(error: Exception) -> str:
+    """The last line of an ITK error, which is the one that names the cause."""
+    return str(error).strip().splitlines()[-1].rpartition("): ")[2].rpartition("] ")[2].strip(" .")

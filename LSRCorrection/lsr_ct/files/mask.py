@@ -1,0 +1,35 @@
+"""Read a user's mask of the metal."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+
+from ..errors import LsrError
+from ..volumes.spacing import even_slices
+from ..volumes.volume import Volume
+from .read import read_image
+
+
+def read_mask(path: Path, scan: Volume) -> np.ndarray:
+    """True where a label map is not zero, on the scan's voxels.
+
+    The mask is placed by its own geometry, so it may be cropped or reoriented, as Slicer's `.seg.nrrd` files are.
+    """
+    image = read_image(path, layers=True)
+    stored = Volume.from_image(image)
+    if not stored.voxels.min() >= 0:
+        raise LsrError(f"The mask {path} has negative values, so it is no label map. Give 1 for metal and 0 elsewhere.")
+    marked = stored.voxels.any(-1) if image.GetNumberOfComponentsPerPixel() > 1 else stored.voxels != 0
+    if marked.shape == scan.voxels.shape and np.allclose(stored.affine, scan.affine, atol=1e-3):
+        return marked
+    if even_slices(scan)[1]:
+        raise LsrError(f"The scan's slices are unevenly spaced, so the mask {path} must be on exactly the scan's grid.")
+    grid = Volume(np.zeros(scan.voxels.shape, np.uint8), scan.affine)
+    source = Volume(marked.astype(np.uint8), stored.affine).to_image()
+    placed = sitk.GetArrayFromImage(sitk.Resample(source, grid.to_image(), sitk.Transform(), sitk.sitkNearestNeighbor))
+    if marked.any() and not placed.any():
+        raise LsrError(f"What the mask {path} marks lies outside the scan. Save it with the scan's geometry.")
+    return placed > 0
