@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ..progress import Progress
 
 LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
+REDRAW_SECONDS = 0.1
 
 
 @contextmanager
@@ -15,7 +16,16 @@ def progress_bar(label: str) -> Iterator[Progress]:
     """Yield a `Progress` that draws on standard error if that is a terminal, and clears its line at the end."""
     from tqdm import tqdm
 
-    with tqdm(desc=label, total=1, bar_format=LAYOUT, disable=None, leave=False, smoothing=0.1, miniters=1) as bar:
+    with tqdm(
+        desc=label,
+        total=1,
+        bar_format=LAYOUT,
+        disable=None,
+        leave=False,
+        smoothing=0.1,
+        miniters=1,
+        mininterval=REDRAW_SECONDS,
+    ) as bar:
 
         def report(done: int, total: int) -> None:
             bar.total = total

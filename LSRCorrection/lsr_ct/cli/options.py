@@ -35,7 +35,8 @@ def add_engine_options(parser: argparse.ArgumentParser, methods: Sequence[str] =
 def add_volume_options(parser: argparse.ArgumentParser) -> None:
     """How to take a finished volume."""
     group = parser.add_argument_group("input", argument_default=argparse.SUPPRESS)
-    add_slices_option(group)
+    text = "correct only these slices, counted from 0; both ends are included"
+    group.add_argument("--slices", type=_slice_range, metavar="FIRST:LAST", help=text)
     group.add_argument("--air", type=float, metavar="GREY", help="grey value of air, for a volume that is not in HU")
     group.add_argument("--water", type=float, metavar="GREY", help="grey value of water, likewise")
 
@@ -72,11 +73,6 @@ def add_threshold_option(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--threshold", dest="threshold_hu", type=float, metavar="HU", default=argparse.SUPPRESS, help=text
     )
-
-
-def add_slices_option(group: argparse._ActionsContainer) -> None:
-    text = "correct only these slices, counted from 0; both ends are included"
-    group.add_argument("--slices", type=_slice_range, metavar="FIRST:LAST", default=argparse.SUPPRESS, help=text)
 
 
 def add_filter_option(group: argparse._ActionsContainer) -> None:

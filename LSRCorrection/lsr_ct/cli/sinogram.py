@@ -27,7 +27,6 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--size", type=int, default=512, metavar="PIXELS", help="the result's width (default: 512)")
     options.add_fov_option(parser)
     options.add_threshold_option(parser)
-    options.add_slices_option(parser)
     options.add_filter_option(parser)
     options.add_engine_options(parser)
     outputs = options.add_output_options(parser)
@@ -39,15 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
     from ..files.geometry import read_geometry
     from ..files.job import Outputs
     from ..files.sinograms import read_measured, read_sinogram
-    from ..volumes.checks import check_memory, check_shape
+    from ..volumes.checks import check_memory
 
     settings = options.settings_from(arguments)
     if not arguments.measured and not settings.metal:
         raise LsrError("Nothing says which rays to replace. Give --measured MASK.npy or --metal.")
-    if arguments.size < 2:
-        raise LsrError(f"--size is {arguments.size}. Give the result's width in pixels, such as 512.")
     sinogram = read_sinogram(arguments.input)
-    check_shape((len(sinogram), arguments.size, arguments.size))
     check_memory(2 * len(sinogram) * arguments.size**2)
     geometry = read_geometry(arguments.geometry, (sinogram.shape[1], sinogram.shape[2]))
     measured = read_measured(arguments.measured, sinogram.shape) if arguments.measured else None

@@ -25,6 +25,8 @@ def read_mask(path: Path, scan: Volume) -> np.ndarray:
     marked = stored.voxels.any(-1) if image.GetNumberOfComponentsPerPixel() > 1 else stored.voxels != 0
     if marked.shape == scan.voxels.shape and np.allclose(stored.affine, scan.affine, atol=1e-3):
         return marked
+    if np.array_equal(stored.affine, np.eye(4)):
+        raise LsrError(f"The mask {path} does not say where it lies. Save it with the scan's geometry.")
     if even_slices(scan)[1]:
         raise LsrError(f"The scan's slices are unevenly spaced, so the mask {path} must be on exactly the scan's grid.")
     grid = Volume(np.zeros(scan.voxels.shape, np.uint8), scan.affine)

@@ -37,41 +37,37 @@ def why_not_hu(voxels: np.ndarray) -> str | None:
 def _misplaced_peak(values: np.ndarray) -> str | None:
     """Look for air or soft tissue away from where HU put them."""
     low, low_width = _peak(values[: values.size // 2], 0.3)
-    if low < DARKEST_AIR_HU and _share(values, low - 100, low + 100) > 0.2:
+    too_low = low < DARKEST_AIR_HU and _share(values, low - 100, low + 100) > 0.2
+    if too_low or (low > BRIGHTEST_AIR_HU and _air_beside_tissue(values, low, low_width)):
         return f"air lies near {low:.0f} instead of -1000"
-    if low < BRIGHTEST_AIR_HU:
-        body = values[values > BRIGHTEST_LUNG_HU - 100]
-    else:
-        body = values[values > low + 0.3 * (_at(values, 0.97) - low)]
-        if _air_beside_tissue(values, low, low_width, body):
-            return f"air lies near {low:.0f} instead of -1000"
-        body = values
+    body = values[values > (BRIGHTEST_LUNG_HU - 100 if low < BRIGHTEST_AIR_HU else _at(values, 0.4))]
     if body.size < 0.05 * values.size:
         return None
     tissue, _ = _peak(body, 0.25)
     too_dark = BRIGHTEST_LUNG_HU < tissue < TISSUE_HU[0] and _at(body, 0.8) < TISSUE_HU[0]
-    cupped = _at(body, 0.9) - tissue > 0.3 * tissue and not (low < -950 and low_width < 30)
+    in_air = low_width < 40 and _share(values, DARKEST_AIR_HU, BRIGHTEST_AIR_HU) > 0.3
+    cupped = _at(body[body >= tissue], 0.5) > 1.25 * tissue and not in_air
     if too_dark or (tissue > TISSUE_HU[1] and not cupped):
         return f"soft tissue lies near {tissue:.0f} instead of 0"
     return None
 
 
-def _air_beside_tissue(values: np.ndarray, low: float, low_width: float, bright: np.ndarray) -> bool:
-    """Two sharp peaks far apart with little between them. Lung is not so sharp, nor is bone beside soft tissue."""
-    if bright.size < 0.05 * values.size:
+def _air_beside_tissue(values: np.ndarray, low: float, low_width: float) -> bool:
+    """Two sharp peaks far apart, little between them and nothing darker. Lung is not so sharp, and fat is darker."""
+    bright = values[values > low + 0.3 * (_at(values, 0.97) - low)]
+    if bright.size < 0.05 * values.size or _at(values, 0.001) < low - max(100, 4 * low_width):
         return False
     high, high_width = _peak(bright, 0.25)
     gap = high - low
-    valley = _share(values, low + 0.4 * gap, low + 0.7 * gap) < 0.25 * _share(
-        values, high - 0.15 * gap, high + 0.15 * gap
-    )
-    return gap > 300 and valley and low_width < 0.03 * gap and high_width < 0.12 * gap
+    between = _share(values, low + 0.4 * gap, low + 0.7 * gap)
+    beside = _share(values, high - 0.15 * gap, high + 0.15 * gap)
+    return 300 < gap < 2500 and between < 0.25 * beside and low_width < 0.05 * gap and high_width < 0.12 * gap
 
 
 def _only_soft_tissue(values: np.ndarray) -> bool:
     """A crop without fat or air has one narrow peak a little above zero. Background noise reaches down to zero."""
     median = _at(values, 0.5)
-    return 15 < median < TISSUE_HU[1] and _at(values, 0.01) > 0.25 * median and _at(values, 0.75) < median + 100
+    return 15 < median < TISSUE_HU[1] and _at(values, 0.01) > 0.25 * median and _at(values, 0.98) < median + 250
 
 
 def _sorted_sample(voxels: np.ndarray) -> np.ndarray:

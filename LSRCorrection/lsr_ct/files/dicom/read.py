@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -82,8 +81,10 @@ def _voxels(frames: Sequence[Frame]) -> np.ndarray:
     """Rescaled values: int16 if that holds them all, else int32 or float32."""
     voxels = np.empty((len(frames), *frames[0].shape), np.int16)
     fill = None
-    by_file = sorted(enumerate(frames), key=lambda entry: entry[1].path)
-    for path, entries in groupby(by_file, key=lambda entry: entry[1].path):
+    by_file: dict[Path, list[tuple[int, Frame]]] = {}
+    for place, frame in enumerate(frames):
+        by_file.setdefault(frame.path, []).append((place, frame))
+    for path, entries in by_file.items():
         stored = stored_values(path)
         for place, frame in entries:
             slope, intercept = frame.rescale

@@ -50,7 +50,8 @@ def write_series(result: Result, sources: Sequence[Frame], folder: str | os.Path
         corrected.RescaleType = "HU" if record.settings.air is None else "US"
         corrected.WindowCenter, corrected.WindowWidth = first.get("WindowCenter", 40), first.get("WindowWidth", 400)
         _write_slices(result.volume, corrected, sources, partial)
-        if record.settings.truncation and record.slices:
+        wider = result.volume.voxels.shape != (len(sources), *first.shape)
+        if wider or any(entry.task == "truncation" for entry in record.slices):
             shares = _series(first, record, 2000, "LSR map: % generated, not a CT, not for diagnosis")
             shares.ImageType = ["DERIVED", "SECONDARY", "AXIAL", "LSR_GENERATED"]
             shares.RescaleType, shares.WindowCenter, shares.WindowWidth = "PCT", 50, 100

@@ -1,0 +1,120 @@
+import gzip
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from file_samples import body, volume_file
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lsr_ct.errors import LsrError
+from lsr_ct.files.mask import read_mask
+from lsr_ct.files.read import read_volume
+from lsr_ct.files.write import write_volume
+from lsr_ct.volumes.checks import check_shape
+from lsr_ct.volumes.spacing import even_slices
+from lsr_ct.volumes.volume import Volume
+
+OBLIQUE = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, -3, 30], [0, 0, 0, 1]])
+TILTED = np.array([[1, 0, 0, 10], [0, 0.96, 0, -20], [0, -0.28, 3, 30], [0, 0, 0, 1]])
+
+
+@pytest.mark.parametrize("name", ["é ü.nrrd", "a.nii", "a.b.nii.gz", "a.mha", "A.NRRD", "A.NII.GZ"])
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16, np.float32])
+def test_round_trip(tmp_path, name, dtype):
+    volume = Volume(body()[:, :30].astype(dtype), OBLIQUE)
+    write_volume(volume, tmp_path / name)
+    back = read_volume(tmp_path / name)
+    assert back.voxels.dtype == dtype and [path.name for path in tmp_path.iterdir()] == [name]
+    np.testing.assert_array_equal(back.voxels, volume.voxels)
+    np.testing.assert_allclose(back.affine, OBLIQUE, atol=1e-5)
+
+
+def test_a_tilted_gantry_is_kept_or_refused(tmp_path):
+    for name in ("a.nrrd", "a.mha"):
+        write_volume(Volume(body(), TILTED), tmp_path / name)
+        np.testing.assert_allclose(read_volume(tmp_path / name).affine, TILTED, atol=1e-9)
+    with pytest.raises(LsrError, match="tilted gantry"):
+        write_volume(Volume(body(), TILTED), tmp_path / "a.nii")
+
+
+@pytest.mark.parametrize("name", ["a.nrrd", "a.nhdr", "a.mhd"])
+@pytest.mark.parametrize("shape", [(48, 48), (1, 48, 48), (1, 1, 48, 48)])
+def test_a_single_slice(tmp_path, name, shape):
+    sitk.WriteImage(sitk.GetImageFromArray(body(1).reshape(shape), isVector=False), str(tmp_path / name))
+    np.testing.assert_array_equal(read_volume(tmp_path / name).voxels, body(1))
+
+
+@pytest.mark.parametrize("name", ["a.nrrd", "a.nii", "a.nii.gz", "a.mha"])
+@pytest.mark.parametrize(
+    ("voxels", "vector", "cause"),
+    [
+        (np.where(body() > 600, np.nan, body()), False, "NaN"),
+        (np.stack([body()] * 2), False, "4 dimensions"),
+        (np.stack([body()] * 3, -1).astype(np.uint8), True, "colour"),
+        (np.zeros((1, 1, 1), np.int16), False, "empty"),
+    ],
+)
+def test_what_is_no_grey_volume_is_refused(tmp_path, name, voxels, vector, cause):
+    sitk.WriteImage(sitk.GetImageFromArray(voxels, isVector=vector), str(tmp_path / name))
+    with pytest.raises(LsrError, match=cause):
+        read_volume(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.nrrd", "a.nii", "a.nii.gz", "a.mha"])
+@pytest.mark.parametrize("kept", [0, 60, -200])
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_cut_file_is_refused_in_one_line(tmp_path, name, kept, compress):
+    write_volume(Volume(body(), OBLIQUE), path := tmp_path / name, compress)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(LsrError, match="damaged or incomplete") as refusal:
+        read_volume(path)
+    assert "\n" not in str(refusal.value)
+
+
+def test_size_is_refused_from_the_header(tmp_path):
+    header = b"NRRD0004\ntype: short\ndimension: 3\nsizes: 9000 9000 9000\nendian: little\nencoding: gzip\n\n"
+    (tmp_path / "a.nrrd").write_bytes(header + gzip.compress(b"00"))
+    with pytest.raises(LsrError, match=r"9000 x 9000 x 9000 voxels; the limits"):
+        read_volume(tmp_path / "a.nrrd")
+    check_shape((5000, 2048, 2048))
+
+
+def uneven(gaps):
+    heights = np.cumsum([0, *gaps])
+    even = np.linspace(0, heights[-1], len(heights))
+    voxels = np.arange(len(heights))[:, None, None] + np.zeros((2, 2), int)
+    return Volume(voxels, np.diag([1, 1, even[1], 1]), np.outer(heights - even, (0, 0, 1))), heights
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.floats(0.6, 10), min_size=1, max_size=30))
+def test_every_uneven_slice_lands_within_half_a_step_of_its_place(gaps):
+    volume, heights = uneven([gap * 0.999 for gap in gaps])
+    even, _ = even_slices(volume)
+    step = even.spacing[2]
+    assert even.slice_shifts is None
+    for index, height in enumerate(heights):
+        assert abs(np.flatnonzero(even.voxels[:, 0, 0] == index) * step - height).min() <= 0.502 * step
+
+
+def test_a_long_gap_is_not_filled_with_copies():
+    with pytest.raises(LsrError, match="only DICOM"):
+        even_slices(uneven([2, 2, 80, 2, 2])[0])
+
+
+def test_a_mask_is_placed_by_its_geometry(tmp_path):
+    scan = read_volume(volume_file(tmp_path / "scan.nrrd"))
+    metal = scan.voxels > 2000
+    whole = Volume(metal.astype(np.uint8) * 7, scan.affine).to_image()
+    for index, image in enumerate([whole, whole[5:30, 30:10:-1, 1:], sitk.Compose(whole * 0, whole)]):
+        sitk.WriteImage(image, str(path := tmp_path / f"{index}.seg.nrrd"))
+        np.testing.assert_array_equal(read_mask(path, scan), metal)
+    whole.SetOrigin((900, 0, 0))
+    sitk.WriteImage(whole, str(path))
+    with pytest.raises(LsrError, match="outside the scan"):
+        read_mask(path, scan)
+    sitk.WriteImage(sitk.GetImageFromArray(metal.astype(np.uint8)), str(path))
+    with pytest.raises(LsrError, match="does not say where"):
+        read_mask(path, scan)
+    with pytest.raises(LsrError, match="no label map"):
+        read_mask(tmp_path / "scan.nrrd", scan)
