@@ -16,13 +16,20 @@ from .settings import Settings
 from .volumes.stack import Stack
 from .volumes.volume import Volume
 
+_LONGEST_PIXEL = 2.5  # times its width
+_STEEPEST_TILT_DEG = 35.0
+_FEWEST_PIXELS = 16
 
-def correct(volume: Volume, settings: Settings, *, mask: np.ndarray | None = None, progress: Progress = silent) -> Result:
+
+def correct(
+    volume: Volume, settings: Settings, *, mask: np.ndarray | None = None, progress: Progress = silent
+) -> Result:
     """Apply the corrections that `settings` asks for. `mask`, laid out like the voxels, says where the metal is."""
     began = time.perf_counter()
     if not (settings.metal or settings.truncation):
         raise LsrError("No correction is chosen. Choose metal, truncation or both.")
     stack, record = Stack(volume, settings), Record(settings=settings)
+    _check_slices(stack)
     chosen = stack.chosen(settings.slices)
     finder = MetalFinder(stack, settings.threshold_hu, mask)
     with_metal = finder.slices(chosen) if settings.metal else []
@@ -30,7 +37,9 @@ def correct(volume: Volume, settings: Settings, *, mask: np.ndarray | None = Non
         record.found["threshold_hu"] = finder.threshold_hu
     if settings.metal and not with_metal:
         where = "in the mask" if mask is not None else f"at or above {finder.threshold_hu:.0f} HU"
-        record.notes.append(f"No metal was found {where}" + ("." if settings.truncation else ", so the volume is unchanged."))
+        record.notes.append(
+            f"No metal was found {where}" + ("." if settings.truncation else ", so the volume is unchanged.")
+        )
 
     generated = stack.blank(np.uint8)
     if with_metal or settings.truncation:
@@ -45,7 +54,21 @@ def correct(volume: Volume, settings: Settings, *, mask: np.ndarray | None = Non
             volume, generated = correct_metal(run, stack, finder, with_metal)
         if field:
             record.found |= {"fom_radius_mm": field.radius_mm, "fom_centre_mm": list(stack.to_patient(field.centre))}
-            volume, generated = correct_truncation(run, Stack(volume, settings), field)
+            extension = correct_truncation(run, stack.holding(volume), field)
+            extension.add_generated(generated)
+            volume, generated = extension.corrected, extension.generated
     record.slices.sort(key=lambda entry: entry.index)
     record.seconds = time.perf_counter() - began
     return Result(volume=volume, generated=generated, record=record)
+
+
+def _check_slices(stack: Stack) -> None:
+    """Streaks and cupping lie in the plane in which the scanner turned. They cannot be traced in any other."""
+    advice = "Use the scanner's original axial series."
+    if min(stack.grid.shape) < _FEWEST_PIXELS:
+        raise LsrError(f"The axial slices are only {stack.grid.shape[1]} x {stack.grid.shape[0]} pixels. {advice}")
+    if max(stack.grid.pixel_mm) > _LONGEST_PIXEL * min(stack.grid.pixel_mm):
+        size = " x ".join(f"{mm:.2g}" for mm in stack.grid.pixel_mm)
+        raise LsrError(f"Axial pixels of {size} mm show that this is a sagittal or coronal reformat. {advice}")
+    if stack.tilt_deg > _STEEPEST_TILT_DEG:
+        raise LsrError(f"The slices lie {stack.tilt_deg:.0f} degrees off axial, more than a gantry tilts. {advice}")

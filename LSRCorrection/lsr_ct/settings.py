@@ -71,7 +71,14 @@ class Settings:
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise LsrError(f"There is no {name} {getattr(self, name)!r}. Choose one of {', '.join(allowed)}.")
-        numbers = (self.threshold_hu, self.fom_radius_mm, self.fov_mm, self.air, self.water, *(self.fom_centre_mm or ()))
+        numbers = (
+            self.threshold_hu,
+            self.fom_radius_mm,
+            self.fov_mm,
+            self.air,
+            self.water,
+            *(self.fom_centre_mm or ()),
+        )
         if not all(math.isfinite(number) for number in numbers if number is not None):
             raise LsrError("A setting is infinite or not a number. Give a finite value.")
         if self.fov_mm <= 0 or (self.fom_radius_mm is not None and self.fom_radius_mm <= 0):
@@ -84,6 +91,16 @@ class Settings:
             raise LsrError("Only one of the air and water grey values is given. Give both, or neither.")
         if self.air is not None and self.water is not None and self.air >= self.water:
             raise LsrError(f"Air ({self.air:g}) is not darker than water ({self.water:g}). Measure both again.")
+
+    def method_for(self, methods: tuple[str, ...]) -> str:
+        """The method for the task that has these. Where both tasks run, a classical choice is classical for both."""
+        if self.method in methods:
+            return self.method
+        if self.metal and self.truncation:
+            return methods[1]
+        raise LsrError(
+            f"The method {self.method} is for the other kind of artifact. Choose one of {', '.join(methods)}."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The stored form, fit for JSON."""

@@ -10,28 +10,34 @@ from scipy import ndimage
 
 from ..errors import LsrError
 from ..volumes.stack import Stack
+from .field import find_field
 
 METAL_HU = 2800.0
 ENAMEL_HU = 3000.0  # enamel stays under this, so metal must reach it or the end of the scale
 LOWEST_CEILING_HU = 1900.0
 _NEIGHBOURS = np.ones((3, 3), bool)
+_RIM_PIXELS = 5
 _THICKEST_STREAK = 2.3  # half its width, in pixels
 
 
-def solid_metal(hu: np.ndarray, threshold_hu: float = METAL_HU, peak_hu: float = ENAMEL_HU) -> np.ndarray:
-    """The parts of a slice above the threshold that reach `peak_hu`, without their glow and their thin spurs.
+def bright_parts(hu: np.ndarray, threshold_hu: float = METAL_HU, peak_hu: float = ENAMEL_HU) -> np.ndarray:
+    """The connected parts of a slice at or above the threshold that somewhere reach `peak_hu`."""
+    labels, _ = ndimage.label(hu >= threshold_hu, _NEIGHBOURS)
+    return np.isin(labels, labels[hu >= max(peak_hu, threshold_hu)], kind="table")
+
+
+def solid_metal(hu: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """Bright parts without their glow and their thin spurs.
 
     Bright streaks are thinner than the metal that casts them. Thin metal on its own, such as a clip, is kept whole.
     """
     mask = np.zeros(hu.shape, bool)
-    labels, _ = ndimage.label(hu >= threshold_hu, _NEIGHBOURS)
+    labels, _ = ndimage.label(parts, _NEIGHBOURS)
     for label, box in enumerate(ndimage.find_objects(labels), 1):
         part, values = labels[box] == label, hu[box]
-        peak = values[part].max()
-        if peak >= peak_hu:
-            # An extended scale shows where the metal really ends. Dense metal may be darker in its middle.
-            bright = ndimage.binary_fill_holes(part & (values >= min(peak / 4, 6000))) & part
-            mask[box] |= _without_spurs(bright)
+        # An extended scale shows where the metal really ends. Dense metal may be darker in its middle.
+        bright = ndimage.binary_fill_holes(part & (values >= min(values[part].max() / 4, 6000))) & part
+        mask[box] |= _without_spurs(bright)
     return mask
 
 
@@ -43,14 +49,19 @@ def _without_spurs(part: np.ndarray) -> np.ndarray:
 
 
 class MetalFinder:
-    """The metal of a scan. A given threshold takes every voxel at or above it; a given mask, stored like the voxels, is taken as it is."""
+    """The metal of a scan.
+
+    A given threshold takes every voxel at or above it. A given mask, stored like the voxels, is taken as it is.
+    """
 
     def __init__(self, stack: Stack, threshold_hu: float | None = None, mask: np.ndarray | None = None) -> None:
         if mask is not None and mask.shape != stack.volume.voxels.shape:
-            raise LsrError(f"The mask has the shape {mask.shape} and the scan {stack.volume.voxels.shape}. Draw it on this scan.")
+            raise LsrError(
+                f"The mask has the shape {mask.shape} and the scan {stack.volume.voxels.shape}. Draw it on this scan."
+            )
         self._stack, self._given = stack, threshold_hu
         self._drawn = None if mask is None else stack.upright(mask)
-        self.automatic = threshold_hu is None and mask is None
+        self._automatic = threshold_hu is None and mask is None
 
     @cached_property
     def _peaks_hu(self) -> np.ndarray:
@@ -70,8 +81,14 @@ class MetalFinder:
             return self._given
         return METAL_HU if self.ceiling_hu is None else min(METAL_HU, self.ceiling_hu - 100)
 
-    def mask(self, index: int) -> np.ndarray:
-        """The metal of one slice, upright."""
+    @cached_property
+    def _rim(self) -> np.ndarray:
+        field = find_field(self._stack)
+        width_mm = _RIM_PIXELS * max(self._stack.grid.pixel_mm)
+        return self._stack.grid.distance_mm(field.centre) > field.radius_mm - width_mm * field.circular
+
+    def candidates(self, index: int) -> np.ndarray:
+        """The metal of one slice, upright, with the bright streaks that touch it."""
         if self._drawn is not None:
             return self._drawn[index] != 0
         if self._peaks_hu[index] < self.threshold_hu:
@@ -79,8 +96,14 @@ class MetalFinder:
         hu = self._stack.hu([index])[0]
         if self._given is not None:
             return hu >= self._given
-        return solid_metal(hu, self.threshold_hu, min(ENAMEL_HU, (self.ceiling_hu or np.inf) - 50))
+        # The rim of a truncated scan can be as bright as metal.
+        return bright_parts(hu * ~self._rim, self.threshold_hu, min(ENAMEL_HU, (self.ceiling_hu or np.inf) - 50))
+
+    def mask(self, index: int) -> np.ndarray:
+        """The metal of one slice, upright."""
+        parts = self.candidates(index)
+        return solid_metal(self._stack.hu([index])[0], parts) if self._automatic and parts.any() else parts
 
     def slices(self, among: Iterable[int]) -> list[int]:
         """Those that hold metal."""
-        return [index for index in among if self.mask(index).any()]
+        return [index for index in among if self.candidates(index).any()]

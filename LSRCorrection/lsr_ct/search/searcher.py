@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from .misfits import Misfit
 
 CHAIN_LENGTH = 8
 PAPER_STEPS = 500, 30  # from a random start, and from the previous slice
-JUMP = 0.15  # a mean difference between neighbours' estimates above this is other anatomy
+JUMP = 0.3  # neighbours whose estimates differ by this share of their mass show other anatomy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,21 +51,26 @@ class Searcher:
             steps = PAPER_STEPS
         elif not prior.architecture.reads_damage:
             steps = 4 * PAPER_STEPS[1], PAPER_STEPS[1]
-        self._steps = steps if settings.steps is None else (settings.steps, min(settings.steps, max(steps[1], settings.steps // 3)))
+        if settings.steps is not None:
+            steps = settings.steps, min(settings.steps, steps[1] if self.paper else max(steps[1], settings.steps // 3))
+        self._steps = steps
+        self.searches = self._random or steps[0] > 0
         self._previous: dict[int, tuple[Tensor, Tensor]] = {}
 
     def batches(self, indices: Sequence[int], positions_mm: np.ndarray, width: int) -> Iterator[list[int]]:
-        length = sys.maxsize if self.paper else CHAIN_LENGTH if self._chained and self._steps[0] else 1
+        length = sys.maxsize if self.paper else CHAIN_LENGTH if self._chained and self.searches else 1
         return side_by_side(indices, positions_mm, length, width)
 
-    def solve(self, indices: list[int], estimate: Estimate, misfit: Misfit) -> tuple[Tensor, list[int]]:
-        """The images found for these slices, and the steps spent on each."""
-        if not self._steps[0] and not self._random:
+    def solve(
+        self, indices: list[int], estimate: Estimate, make_misfit: Callable[[], Misfit]
+    ) -> tuple[Tensor, list[int]]:
+        """The images found for these slices, and the steps spent on each. The misfit is made only if it is needed."""
+        if not self.searches:
             return estimate.images, [0] * len(indices)
         # Latents are searched as a displacement from an origin, and it is the displacement that a chain passes on.
         origin = torch.zeros_like(estimate.latents) if self._random else estimate.latents
         offset = (estimate.images - estimate.decoded) * (not self._random)
-        pull = 0 if self.paper else self._effort.pull
+        pull, misfit = 0 if self.paper else self._effort.pull, make_misfit()
 
         def objective(rows: list[int]) -> Objective:
             def loss(moved: Tensor) -> Tensor:
@@ -88,7 +93,7 @@ class Searcher:
     def _follows(self, index: int, image: Tensor) -> bool:
         if index - 1 not in self._previous:
             return False
-        return self.paper or bool((image - self._previous[index - 1][1]).abs().mean() < JUMP * image.abs().mean() * 2)
+        return self.paper or bool((image - self._previous[index - 1][1]).abs().mean() < JUMP * image.abs().mean())
 
     def _start(self, index: int, following: bool, like: Tensor) -> Tensor:
         if following:

@@ -11,6 +11,7 @@ from ..detection.field import Field
 from ..errors import LsrError
 from ..tomo.geometry import Grid
 from ..volumes.stack import Stack
+from ..volumes.volume import Volume
 
 _WIDEST_PIXELS = 8192
 _LEAST_CUT_MM = 12.0  # a couch is thinner than this where it leaves the field
@@ -31,7 +32,10 @@ class Extension:
         self._stack = stack
         axes = list(zip(stack.grid.shape, stack.grid.pixel_mm, field.centre, strict=True))
         margins = tuple(
-            (max(0, math.ceil((fov_mm / 2 - at) / mm - n / 2 - 0.01)), max(0, math.ceil((fov_mm / 2 + at) / mm - n / 2 - 0.01)))
+            (
+                max(0, math.ceil((fov_mm / 2 - at) / mm - n / 2 - 0.01)),
+                max(0, math.ceil((fov_mm / 2 + at) / mm - n / 2 - 0.01)),
+            )
             for n, mm, at in axes
         )
         rows, columns = (n + sum(margin) for n, margin in zip(stack.grid.shape, margins, strict=True))
@@ -39,7 +43,9 @@ class Extension:
             raise LsrError(f"A field of {fov_mm:g} mm would be {max(rows, columns)} pixels wide. Choose a smaller one.")
         self.grid = Grid((rows, columns), stack.grid.pixel_mm)
         self.window = tuple(slice(before, before + n) for n, (before, _) in zip(stack.grid.shape, margins, strict=True))
-        down, right = (at + (before - after) / 2 * mm for (_, mm, at), (before, after) in zip(axes, margins, strict=True))
+        down, right = (
+            at + (before - after) / 2 * mm for (_, mm, at), (before, after) in zip(axes, margins, strict=True)
+        )
         self.centre = down, right
 
         fill = stack.scale.padding if stack.scale.padding is not None else stack.scale.from_hu(np.array(-1000.0))
@@ -47,23 +53,36 @@ class Extension:
         self.corrected.voxels[:] = fill
         stack.upright(self.corrected.voxels)[(slice(None), *self.window)] = stack.voxels
 
-        self.known = field.inside(stack.grid) & ~stack.scale.is_padding(stack.voxels[:: max(1, stack.count // 4)]).all(0)
+        self.known = field.inside(stack.grid) & ~stack.scale.is_padding(stack.voxels[:: max(1, stack.count // 4)]).all(
+            0
+        )
         self._known_wide = np.pad(self.known, margins)
         self._new = (self.grid.distance_mm(self.centre) <= fov_mm / 2) & ~self._known_wide
         depth_mm = ndimage.distance_transform_edt(np.pad(self.known, 1), stack.grid.pixel_mm)[1:-1, 1:-1]
-        rim = np.argwhere((depth_mm > 0) & (depth_mm < 4 + max(stack.grid.pixel_mm)))
+        rim = np.argwhere((depth_mm > 0) & (depth_mm < min(4, depth_mm.max() / 10) + 1.01 * max(stack.grid.pixel_mm)))
         offsets = (rim - rim.mean(0)) * stack.grid.pixel_mm
         self._rim = tuple(rim[np.argsort(np.arctan2(*offsets.T))].T)
-        self._rim_window = max(1, min(round(len(rim) * _LEAST_CUT_MM / (2 * np.pi * np.hypot(*offsets.T).mean())), len(rim)))
+        self._rim_window = max(
+            1, min(round(len(rim) * min(_LEAST_CUT_MM / (2 * np.pi * np.hypot(*offsets.T).mean()), 0.04)), len(rim))
+        )
 
     def is_cut(self, index: int) -> bool:
         """Whether the edge of the field runs through something as solid as a body."""
         solid = self._stack.scale.hu_of(self._stack.voxels[index][self._rim]) > -400
         return bool(ndimage.uniform_filter1d(solid.astype(np.float32), self._rim_window, mode="wrap").max() > 0.95)
 
-    def write(self, indices: list[int], hu: np.ndarray, *, inside_too: bool) -> None:
-        """Take these slices' new values outside the field, and inside it if asked."""
+    @property
+    def adds_room(self) -> bool:
+        return bool(self._new.sum() > 0.02 * self.known.sum())
+
+    def write(self, indices: list[int], hu: np.ndarray, *, inside: bool, outside: bool) -> None:
+        """Take these slices' new values on `grid`: inside the field, outside it, or both."""
         voxels = self._stack.upright(self.corrected.voxels)
-        changed = self._new | self._known_wide if inside_too else self._new
+        changed = self._new & outside | self._known_wide & inside
         voxels[indices] = np.where(changed, self._stack.scale.from_hu(hu), voxels[indices])
-        self._stack.upright(self.generated.voxels)[indices] = self._new * np.uint8(100)
+        self._stack.upright(self.generated.voxels)[indices] = (self._new & outside) * np.uint8(100)
+
+    def add_generated(self, earlier: Volume) -> None:
+        """Count what an earlier correction of the scan generated, too."""
+        shares = self._stack.upright(self.generated.voxels)[(slice(None), *self.window)]
+        np.maximum(shares, self._stack.upright(earlier.voxels), out=shares)

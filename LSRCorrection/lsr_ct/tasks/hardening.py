@@ -15,7 +15,7 @@ from ..tomo.projector import Projector
 from ..tomo.resampling import blur
 
 _TYPICAL_ERROR = 0.03
-G = [[1.0, 5.0, 10.0, 3.0, 3.0], [0.01, 1.5, 0.3, 0.01, 0.8]]
+_USUAL_WIDTH_MM = 20.0
 
 
 def fit_hardening(projector: Projector, path: Tensor, tissue: Tensor, artifact: Tensor, weights: Tensor) -> Tensor:
@@ -47,10 +47,19 @@ def credible_part(surplus: Tensor, trace: Tensor, bin_mm: float) -> Tensor:
     smooth = blur(surplus, 2.0) * trace
     fine = surplus - smooth
     below, above = nearest_measured(~trace)
-    width = (above - below) * trace * (bin_mm / 20)
-    sums = blur(functional.avg_pool2d(torch.stack([trace.float(), smooth**2, fine**2, width], 1), 3, ceil_mode=True), 1.2)
+    width = (above - below) * trace * (bin_mm / _USUAL_WIDTH_MM)
+    sums = blur(
+        functional.avg_pool2d(torch.stack([trace.float(), smooth**2, fine**2, width], 1), 3, ceil_mode=True), 1.2
+    )
     smooth_power, fine_power, width = (sums[:, 1:] / sums[:, :1].clamp(min=1e-4)).unbind(1)
     noise = (sums[:, 2].sum((1, 2)) / sums[:, 0].sum((1, 2)).clamp(min=1e-4))[:, None, None]
-    gains = [1 / (1 + (k[0] * smooth_power + k[1] * fine_power + k[2] * noise + k[3]) / width.clamp(min=0.05) ** k[4]) for k in G]
-    gain = functional.interpolate(torch.stack(gains, 1), scale_factor=3, mode="bilinear")[..., : trace.shape[1], : trace.shape[2]]
+    width = width.clamp(min=0.05)
+    # The weights were fitted to simulated implants. The smooth part is trusted far less: a poor fit ends up in it.
+    gains = [
+        1 / (1 + (smooth_power + 5 * fine_power + 10 * noise + 3) / width**3),
+        1 / (1 + (0.01 * smooth_power + 1.5 * fine_power + 0.3 * noise) / width**0.8),
+    ]
+    gain = functional.interpolate(torch.stack(gains, 1), scale_factor=3, mode="bilinear")[
+        ..., : trace.shape[1], : trace.shape[2]
+    ]
     return smooth * gain[:, 0] + fine * gain[:, 1]

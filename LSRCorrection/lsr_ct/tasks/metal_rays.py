@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,54 +11,29 @@ import torch
 from torch import Tensor
 
 from ..classical.metal import nmar
+from ..prior.prior import Estimate
 from ..record import SliceRecord
-from ..search.misfits import ray_misfit
+from ..search.misfits import Misfit, ray_misfit
 from ..search.searcher import Effort
-from ..tomo.filters import EXACT
+from ..settings import METAL_METHODS
 from ..tomo.geometry import Grid, Rays, centred
-from ..tomo.inpainting import Gaps
 from ..tomo.projector import Projector
 from ..tomo.resampling import Resampler, blur, grow
-from ..tomo.trace import metal_trace
+from .evidence import WORST_MISFIT_HU, mean_over, misfit_hu
 from .hardening import credible_part, fit_hardening
-from .run import Run
+from .run import Run, slice_records
 from .streaks import calm
+from .traced import Traced
 
-EFFORT = Effort(first_steps=0, next_steps=0, pull=1e-4)
-BRIGHTEST = 4.071  # the encoder was taught on scans that end at 3071 HU
-O = dict(lb=1.2, ib=0, declip=2, second=1.5, mirror=False, zoom=(0.6, 0.8), soft=True, relax=1.5)
-
-
-class Traced:
-    """Slices, their rays, and which of those cross the metal."""
-
-    def __init__(self, projector: Projector, filter: str, scan: Tensor, rays: Tensor, metal: Tensor) -> None:
-        self.projector, self._filter = projector, filter
-        self.scan, self.rays, self.metal = scan, rays, metal
-        self.trace = metal_trace(metal, projector)
-        self.lost = projector.back_project(self.trace.float()).div_(torch.pi).clamp_(0, 1)
-        self.bridge = Gaps(~self.trace).bridge
-
-    @cached_property
-    def linear(self) -> Tensor:
-        """The slices with the trace interpolated linearly."""
-        return self.reconstruct(self.bridge(self.rays))
-
-    def filled(self, prior_rays: Tensor) -> Tensor:
-        """The prior's rays in the trace, with their difference from the measured ones bridged across it."""
-        return prior_rays + self.bridge(self.rays - prior_rays)
-
-    def reconstruct(self, completed: Tensor) -> Tensor:
-        """Only the change is reconstructed, so the scan keeps its own sharpness and noise."""
-        return self.scan + self.projector.fbp(completed - self.rays, self._filter)
-
-    def add(self, change: Tensor) -> None:
-        self.scan, self.rays = self.scan + change, self.rays + self.projector.project(change)
+EFFORT = Effort(first_steps=6, next_steps=2, pull=2e-4, rate=0.05)
+TAUGHT_RANGE = -0.024, 4.071  # the encoder knows scans that run from -1024 to 3071 HU
+ZOOMS = 0.6, 0.78  # a finer canvas helps beside metal, as long as most of the body fits
+FAINTEST_HARDENING, FAINTEST_STREAKS = 0.018, 0.025
 
 
 @dataclass(frozen=True)
 class Repaired:
-    """Slices without their metal and streaks, their completed rays, and what was done."""
+    """Slices without their metal and streaks, and their completed rays. A slice with no record needed no repair."""
 
     images: Tensor
     rays: Tensor
@@ -69,87 +45,153 @@ def body_outline(images: Tensor) -> np.ndarray:
     return (blur(images.clamp(max=1.2), 4.0) > 0.7).any(0).cpu().numpy()
 
 
-def canvas_for(run: Run, grid: Grid, body: np.ndarray, metal: np.ndarray, roll: float) -> Resampler:
-    """A canvas as tight around the body as the prior allows, which holds all the metal. Both are masks on the grid."""
-    native_mm, spans = run.prior.canvas().size_mm[0], []
-    for mask in (body | metal, metal):
-        places = [centred(n, mm)[mask.any(1 - axis)] for axis, (n, mm) in enumerate(zip(grid.shape, grid.pixel_mm, strict=True))]
-        spans.append(np.array([[along[0], along[-1]] for along in places]))
-    whole, implants = spans[0], spans[1] + [-25, 25]
-    size_mm = max(np.clip(1.05 * np.diff(whole).max(), O["zoom"][0] * native_mm, O["zoom"][1] * native_mm), np.diff(implants).max())
-    down, right = whole.mean(1).clip(implants[:, 1] - size_mm / 2, implants[:, 0] + size_mm / 2)
-    return Resampler(grid, run.prior.canvas(float(size_mm) / native_mm), run.device, (down, right), roll)
+def _span_mm(mask: np.ndarray, grid: Grid) -> np.ndarray:
+    return np.array([centred(grid.shape[a], grid.pixel_mm[a])[mask.any(1 - a)][[0, -1]] for a in (0, 1)])
 
 
-def repair_classically(traced: Traced, method: str, indices: list[int]) -> Repaired:
-    if method == "linear":
-        rays = traced.bridge(traced.rays)
-    else:
-        rays = nmar(traced.rays, ~traced.trace, traced.metal, traced.projector)
-    return Repaired(traced.reconstruct(rays), rays, [SliceRecord(index=i, task="metal", method=method) for i in indices])
+class MetalRepair:
+    """Fills the trace by the run's method.
 
+    Args:
+        body: Where the patient lies on the grid, in any slice. Likewise `metal`.
+        roll: See `Stack.roll`.
+    """
 
-class LearnedRepair:
-    """Fills the trace from the prior."""
+    def __init__(self, run: Run, grid: Grid, body: np.ndarray, metal: np.ndarray, roll: float = 0) -> None:
+        self._run, self._grid, self._method = run, grid, run.settings.method_for(METAL_METHODS)
+        self.searcher = run.searcher(EFFORT) if run.learned else None
+        if run.learned:
+            native_mm = run.prior.canvas().size_mm[0]
+            whole, implants = _span_mm(body | metal, grid), _span_mm(metal, grid) + np.array([-25, 25])
+            zoom = max(np.clip(1.05 * np.diff(whole).max() / native_mm, *ZOOMS), np.diff(implants).max() / native_mm)
+            zoom = max(zoom, 1) if run.paper or not run.prior.architecture.reads_damage else zoom
+            down, right = whole.mean(1).clip(
+                implants[:, 1] - zoom * native_mm / 2, implants[:, 0] + zoom * native_mm / 2
+            )
+            self._canvas = Resampler(grid, run.prior.canvas(float(zoom)), run.device, (down, right), roll)
 
-    def __init__(self, run: Run, canvas: Resampler) -> None:
-        self._run, self._canvas = run, canvas
-        self.searcher = run.searcher(EFFORT)
-        size, pixel_mm = canvas.grid.shape[0], canvas.grid.pixel_mm[0]
-        self._coarse_rays = Rays.parallel(size, round(1.42 * size), pixel_mm)
-        self._coarse = None
+    def __call__(self, traced: Traced, indices: list[int], clipped: tuple[Tensor, Tensor] | None = None) -> Repaired:
+        """`clipped` marks the pixels that the dark and the bright end of a finished scan's grey scale cut off."""
+        if not self._run.learned:
+            rays = traced.bridge(traced.rays) if self._method == "linear" else self._nmar(traced)
+            return Repaired(traced.reconstruct(rays), rays, slice_records(indices, "metal", self._method))
+        coverage = 1 - self._canvas.there(traced.lost).clamp(0, 1)
+        estimate = self._encode(blur(traced.linear, 0.6), traced.scan, coverage)
+        if not self._run.paper:
+            return self._repair(traced, indices, estimate, coverage, clipped)
+        guess, steps = self._search(traced, indices, estimate, traced.linear)
+        rays = torch.where(traced.trace, traced.projector.project(guess), traced.rays)
+        misfits = self._misfit(traced, traced.linear, guess)
+        return Repaired(traced.reconstruct(rays), rays, slice_records(indices, "metal", "lsr", misfits, steps))
 
-    def _on_grid(self, images: Tensor, elsewhere: Tensor) -> Tensor:
-        return torch.lerp(elsewhere, self._canvas.back(images), self._canvas.reach)
-
-    def __call__(self, traced: Traced, indices: list[int], too_dark: Tensor, too_bright: Tensor) -> Repaired:
-        """`too_dark` and `too_bright` mark the pixels that the ends of the grey scale cut off."""
-        prior, canvas, project, stored = self._run.prior, self._canvas, traced.projector.project, traced.scan
-        coverage, raw = 1 - canvas.there(traced.lost).clamp(0, 1), canvas.there(stored.clamp(-0.024, BRIGHTEST)).clamp(-0.024, BRIGHTEST)
-        linear = blur(traced.linear, O['lb'])
-        estimate = prior.encode(canvas.there(blur(traced.linear, O['ib'])), coverage, raw, mirror=O["mirror"])
-        guess = self._on_grid(estimate.images, linear)
-        guess_rays = project(guess)
-        filled = traced.filled(guess_rays)
-        image = traced.reconstruct(filled)
-
+    def _repair(
+        self,
+        traced: Traced,
+        indices: list[int],
+        first: Estimate,
+        coverage: Tensor,
+        clipped: tuple[Tensor, Tensor] | None,
+    ) -> Repaired:
+        project, bin_mm, stored = traced.projector.project, traced.projector.rays.centre_bin_mm, traced.scan
         near = grow(traced.metal)
-        too_bright = too_bright & ~near
-        clipped = too_dark | too_bright
-        for _ in range(O["declip"] if clipped.any() else 0):
-            wanted = traced.scan - stored + O["relax"] * (guess - image)
-            traced.add(wanted.clamp(max=0) * too_dark + wanted.clamp(min=0) * too_bright + stored - traced.scan)
-            filled = traced.filled(guess_rays)
-            image = traced.reconstruct(filled)
-
         halo = grow(near)
-        edges = blur((guess - blur(guess, 1.5)) ** 2, 1.5)
-        weights = ~(clipped | halo) / (0.02**2 + 2 * edges + (0.3 * traced.lost) ** 2)
+        guess = self._on_grid(first.images, traced)
+        guess_rays = project(guess)
+        image = traced.reconstruct(traced.filled(guess_rays))
+        readable = ~halo
+        if clipped:
+            image = _restore_clipped(traced, clipped[0], clipped[1] & ~near, guess, guess_rays, image)
+            readable &= ~(clipped[0] | clipped[1])
+
+        # What the trace would hold without its beam hardening.
+        weights = readable / (0.02**2 + 2 * blur((guess - blur(guess, 1.5)) ** 2, 1.5) + (0.3 * traced.lost) ** 2)
         path = project(blur(traced.metal, 0.5)).clamp_(min=0) * traced.trace
         hardening = fit_hardening(traced.projector, path, guess_rays, stored - guess, weights)
         softened = traced.scan - hardening
         surplus = project((softened - image) * (1 - 1.5 * blur(near, 0.7)).clamp_(min=0))
-        thin_rays = filled + surplus - traced.bridge(surplus)
-        bin_mm = traced.projector.rays.centre_bin_mm
-        kept = credible_part(thin_rays - filled, traced.trace, bin_mm)
-        rays = filled + kept * O["soft"]
-        image = calm(traced.reconstruct(rays), guess, (stored - image) * ~halo)
-        steps = [0] * len(indices)
-        if O["second"]:
-            share = (kept * (thin_rays - filled)).sum((1, 2)) / ((thin_rays - filled) ** 2).sum((1, 2))
-            self.share = share
-            raw = canvas.there(torch.where(near, stored, softened).clamp(-0.024, BRIGHTEST)).clamp(-0.024, BRIGHTEST)
-            second = prior.encode(canvas.there(image), coverage, raw, mirror=O["mirror"])
-            images = torch.lerp(estimate.images, second.images, O["mix"](share)[:, None, None])
-            if self.searcher._steps[0]:
-                self._coarse = self._coarse or self._run.projector(canvas.grid, self._coarse_rays)
-                trusted = (1 - self._coarse.project(blur(canvas.there(traced.metal), 0.5)) / 0.5).clamp(0, 1)
-                misfit = ray_misfit(self._coarse, self._coarse.project(canvas.there(image)), trusted + O.get("w", 0))
-                images, steps = self.searcher.solve(indices, type(second)(second.latents, second.decoded, images), misfit)
-            guess = self._on_grid(images, linear)
-            filled = traced.filled(project(guess))
-            rays = filled + credible_part(thin_rays - filled, traced.trace, bin_mm)
-            image = traced.reconstruct(rays)
-            image = calm(image, guess, (stored - image) * ~halo)
-        return Repaired(image, rays, [SliceRecord(index=i, task="metal", method="lsr", steps=n) for i, n in zip(indices, steps)])
-O["mix"] = lambda s: (1.5 * s.sqrt()).clamp(max=1)
+        surplus -= traced.bridge(surplus)
+        filled = traced.filled(guess_rays)
+        softened_rays, kept = filled + surplus, credible_part(surplus, traced.trace, bin_mm)
+        around = (
+            ~halo
+            & (guess > 0.6)
+            & (traced.lost > 0.25 * (traced.lost * ~halo).amax((1, 2), keepdim=True).clamp(max=0.24))
+        )
+        is_clean = (mean_over(hardening**2, around) < FAINTEST_HARDENING**2) & around.flatten(1).any(1)
+        is_clean &= mean_over(blur((stored - image) * ~halo, 1.0) ** 2, around) < FAINTEST_STREAKS**2
+        image = calm(traced.reconstruct(filled + kept), guess, (stored - image) * ~halo)
+
+        # A second look helps as far as the trace was credible. Otherwise the encoder would correct twice.
+        second = self._encode(image, torch.where(near, stored, softened), coverage)
+        credit = (kept * surplus).sum((1, 2), keepdim=True) / (surplus**2).sum((1, 2), keepdim=True).clamp(min=1e-6)
+        images = torch.lerp(first.images, second.images, (1.5 * credit.clamp(min=0).sqrt()).clamp(max=1))
+        guess, steps = self._search(traced, indices, dataclasses.replace(second, images=images), image)
+        filled = traced.filled(project(guess))
+        rays = filled + credible_part(softened_rays - filled, traced.trace, bin_mm)
+        image = traced.reconstruct(rays)
+        misfits = self._misfit(traced, image, guess)
+        image = calm(image, guess, (stored - image) * ~halo)
+
+        records = slice_records(indices, "metal", "lsr", misfits, steps)
+        if (unfit := ~(misfits <= WORST_MISFIT_HU)).any():
+            rays = torch.where(unfit[:, None, None], self._nmar(traced), rays)
+            image = torch.where(unfit[:, None, None], traced.reconstruct(rays), image)
+            records = [
+                dataclasses.replace(r, method="nmar") if bad else r for r, bad in zip(records, unfit, strict=True)
+            ]
+            self._run.note("The model does not fit some slices, so NMAR corrected those.")
+        if clipped and (is_clean := is_clean & ~unfit).any():
+            records = [record for record, clean in zip(records, is_clean, strict=True) if not clean]
+            self._run.note("Slices whose metal casts no streaks were left as they are.")
+        return Repaired(image, rays, records)
+
+    def _nmar(self, traced: Traced) -> Tensor:
+        return nmar(traced.rays, ~traced.trace, traced.metal, traced.projector)
+
+    def _encode(self, image: Tensor, raw: Tensor, coverage: Tensor) -> Estimate:
+        raw = self._canvas.there(raw.clamp(*TAUGHT_RANGE)).clamp_(*TAUGHT_RANGE)
+        return self._run.prior.encode(self._canvas.there(image), coverage, raw)
+
+    def _on_grid(self, images: Tensor, traced: Traced) -> Tensor:
+        """Beyond the canvas, the linear correction stands in for the prior."""
+        return torch.lerp(blur(traced.linear, 1.2), self._canvas.back(images), self._canvas.reach)
+
+    def _misfit(self, traced: Traced, image: Tensor, guess: Tensor) -> Tensor:
+        trusted = (image > 0.6) & (traced.lost < 0.15) & (self._canvas.reach > 0.99)
+        return misfit_hu(image - guess, trusted, min(self._grid.pixel_mm))
+
+    @cached_property
+    def _coarse(self) -> Projector:
+        grid = self._canvas.grid
+        size = grid.shape[0]
+        return self._run.projector(grid, Rays.parallel(size, round(1.42 * size), grid.pixel_mm[0]))
+
+    def _search(
+        self, traced: Traced, indices: list[int], estimate: Estimate, image: Tensor
+    ) -> tuple[Tensor, list[int]]:
+        """Fit the rays that miss the metal. `image` agrees with those, so they are taken from it at the canvas's scale."""
+
+        def misfit() -> Misfit:
+            crossed_mm = self._coarse.project(blur(self._canvas.there(traced.metal), 0.5))
+            rays = self._coarse.project(self._canvas.there(image))
+            return ray_misfit(self._coarse, rays, (1 - 2 * crossed_mm).clamp(0, 1), plain=self._run.paper)
+
+        assert self.searcher
+        images, steps = self.searcher.solve(indices, estimate, misfit)
+        return self._on_grid(images, traced), steps
+
+
+def _restore_clipped(
+    traced: Traced, dark: Tensor, bright: Tensor, guess: Tensor, guess_rays: Tensor, image: Tensor
+) -> Tensor:
+    """Estimate what the ends of the grey scale cut off the streaks, and return the slices corrected anew.
+
+    A clipped streak no longer cancels in the rays beside the metal. Its pixels are moved, past the end of the scale
+    only, until they come out as the prior has them.
+    """
+    stored = traced.scan
+    for _ in range(2 if dark.any() or bright.any() else 0):
+        wanted = traced.scan - stored + 1.5 * (guess - image)
+        traced.add(stored + wanted.clamp(max=0) * dark + wanted.clamp(min=0) * bright - traced.scan)
+        image = traced.reconstruct(traced.filled(guess_rays))
+    return image

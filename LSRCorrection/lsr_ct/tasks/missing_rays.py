@@ -2,49 +2,35 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from ..classical.truncation import adt, water_cylinder
+from ..errors import LsrError
+from ..prior.prior import Estimate
 from ..record import SliceRecord
-from ..search.misfits import pixel_misfit, ray_misfit, weighted_sum
+from ..search.misfits import Misfit, pixel_misfit, ray_misfit, vagueness, weighted_sum
 from ..search.searcher import Effort
+from ..tomo.coarse import CoarseRays
+from ..tomo.completion import Completion
 from ..tomo.geometry import Rays
 from ..tomo.inpainting import bridge, nearest_measured, taper
 from ..tomo.redundancy import TURN, Sweep
 from ..tomo.resampling import blur
-from .run import Run
+from .evidence import misfit_hu, why_not_extend
+from .run import Run, slice_records
 
-EFFORT = Effort(first_steps=30, next_steps=10, pull=3e-5)
-SEARCH_VIEWS = 180  # in half a turn
-SPARSE_GAP = np.radians(15)  # a wider gap between views is a limited angle
-O = dict(hold=3e3, fade=40.0, zoom=1.0, level=1, well=0)
+EFFORT = Effort(first_steps=30, next_steps=10, pull=3e-5, rate=0.12)
+TAUGHT_VIEWS = 300  # the views in half a turn with which the encoder was trained
+HOLD, SHARPEN = 3e3, 1.0
+FADE_MM = 40.0
 
 
-class CoarseRays:
-    """The measured part of some rays, thinned to what the prior's canvas can resolve."""
-
-    def __init__(self, rays: Rays, used: np.ndarray, pixel_mm: float) -> None:
-        views, bins = np.flatnonzero(used.any(1)), np.flatnonzero(used.any(0))
-        sweep = Sweep.of(dataclasses.replace(rays, angles=tuple(np.array(rays.angles)[views])))
-        self._views = views[sweep.order[:: max(1, round(np.pi / SEARCH_VIEWS / sweep.step))]].tolist()
-        self._group = int(np.clip(round(pixel_mm / rays.centre_bin_mm), 1, max(1, (bins[-1] + 1 - bins[0]) // 2)))
-        count = max(2, (bins[-1] + 1 - bins[0]) // self._group)
-        first = min(bins[0], rays.bins - count * self._group)
-        self._bins = slice(first, first + count * self._group)
-        self.rays = dataclasses.replace(
-            rays,
-            angles=tuple(np.array(rays.angles)[self._views].tolist()),
-            bins=int(count),
-            bin_mm=rays.bin_mm * self._group,
-            offset_mm=float(rays.detector_mm[self._bins].mean()),
-        )
-
-    def thin(self, sinograms: Tensor) -> Tensor:
-        return functional.avg_pool1d(sinograms[:, self._views, self._bins].float(), self._group)
+def complete_classically(method: str, sinograms: Tensor, measured: Tensor, rays: Rays) -> Tensor:
+    if not measured.any(2).all():
+        raise LsrError(f"The method {method} cannot fill whole views. Choose the method lsr.")
+    return {"adt": adt, "water-cylinder": water_cylinder}[method](sinograms, measured, rays)
 
 
 class LearnedCompletion:
@@ -52,54 +38,81 @@ class LearnedCompletion:
 
     Args:
         used: `[view, bin]`, true for the rays that any slice measured.
-        zoom: Of the prior's canvas.
+        zoom: Of the prior's canvas, which must hold everything that the rays cross.
     """
 
     def __init__(self, run: Run, rays: Rays, used: np.ndarray, zoom: float) -> None:
-        self._prior, self._rays = run.prior, rays
+        self._run, self._rays, self._grid = run, rays, run.prior.canvas(zoom)
         self.searcher = run.searcher(EFFORT)
-        grid = run.prior.canvas(zoom)
+        grid, pixel_mm = self._grid, self._grid.pixel_mm[0]
         self._projector = run.projector(grid, rays)
-        self._coarse = CoarseRays(rays, used, grid.pixel_mm[0])
+        self._coarse = CoarseRays(rays, used, pixel_mm, np.pi / TAUGHT_VIEWS)
         self._coarse_projector = run.projector(grid, self._coarse.rays)
-        self._support = run.tensor(grid.distance_mm() < min(abs(rays.distances_mm).max(), grid.size_mm[0] / 2) - grid.pixel_mm[0])
-        self._sweep = Sweep.of(rays, TURN if rays.is_fan else np.pi)
+        reach_mm = min(abs(rays.distances_mm).max(), grid.size_mm[0] / 2)
+        self._support = run.tensor(grid.distance_mm() < reach_mm - pixel_mm)
+        # The encoder was taught on tapered views that reach the canvas's corners.
+        self._wide = Completion(self._coarse.rays, float(np.hypot(*grid.size_mm)) / 2, step=TURN)
+        self._wide_projector = run.projector(grid, self._wide.rays)
+        views = np.pi / Sweep.of(self._coarse.rays, TURN if rays.is_fan else np.pi).step
+        self._density = views / TAUGHT_VIEWS if views < 0.4 * TAUGHT_VIEWS else 1.0
 
-    def _first_image(self, sinograms: Tensor, measured: Tensor) -> tuple[Tensor, Tensor]:
-        """The classical reconstruction and the coverage that the encoder was taught to start from."""
-        seen = measured.any(2)
-        gains = []
-        for views in seen.cpu().numpy():
-            angles = self._sweep.angles[views[self._sweep.order]]
-            gaps = np.diff(angles)
-            gains.append(max(1, gaps[gaps < SPARSE_GAP].mean() / self._sweep.step) if (gaps < SPARSE_GAP).any() else 1 / max(views.mean(), 1e-3))
-        image = self._projector.fbp(taper(sinograms, measured, self._rays), "ram-lak") * sinograms.new_tensor(gains)[:, None, None]
-        coverage = self._projector.back_project(blur(measured, (0, 1.0))) / torch.pi
-        return image * self._support, (coverage * 1.003).clamp_(0, 1)
+    def _coarsen(self, sinograms: Tensor, measured: Tensor) -> tuple[Tensor, Tensor]:
+        """The coarse rays, and how much each counts."""
+        weights = self._coarse.share(measured) * (self._coarse.share(_past_the_ends(measured) > 0) == 0)
+        return self._coarse.resample(taper(sinograms, measured, self._rays)), weights
 
-    def __call__(self, sinograms: Tensor, measured: Tensor, indices: list[int], task: str) -> tuple[Tensor, list[SliceRecord]]:
-        image, coverage = self._first_image(sinograms, measured)
-        estimate = self._prior.encode(image, coverage, mirror=True)
-        bridged, paper = bridge(sinograms, measured), self.searcher.paper
-        weights = self._coarse.thin(measured)
-        below, above = nearest_measured(measured)
-        beyond = (below < 0) | (above == self._rays.bins)
-        weights = weights * (self._coarse.thin(beyond) == 0)
-        data = ray_misfit(self._coarse_projector, self._coarse.thin(bridged), weights, plain=paper)
-        misfit = data
-        if not paper:
-            # The measured rays of a truncated scan hardly fix the level inside the field, so a free search drifts.
-            inside = (coverage > 0.999).float() * beyond.flatten(1).any(1)[:, None, None]
-            held = pixel_misfit(estimate.images, inside, block=max(1, image.shape[1] // 16))
-            misfit = weighted_sum((1, lambda images, rows: data(images * self._support, rows)), (O["hold"], held))
+    def _estimate(self, coarse: Tensor, weights: Tensor) -> tuple[Estimate, Tensor, Tensor]:
+        """The encoder's answer, with the classical image and the coverage that it started from."""
+        wide, projector = self._wide, self._wide_projector
+        image = projector.fbp(taper(wide.widen(coarse), wide.widen(weights) > 0, wide.rays), "ram-lak")
+        coverage = projector.back_project(blur(wide.widen(weights), (0, 0.6))) / torch.pi
+        coverage = torch.where(coverage > 0.995, 1, coverage.clamp(min=0)) * self._density
+        return self._run.prior.encode(image, coverage, mirror=True), image, coverage
+
+    def _misfit_hu(self, images: Tensor, coarse: Tensor, weights: Tensor, coverage: Tensor) -> Tensor:
+        residual = bridge(coarse - self._coarse_projector.project(images), weights > 0)
+        trusted = (images > 0.6) & (coverage > 0.9 * coverage.amax((1, 2), keepdim=True))
+        return misfit_hu(self._coarse_projector.fbp(residual), trusted, self._grid.pixel_mm[0])
+
+    def why_not(self, sinograms: Tensor, measured: Tensor) -> str | None:
+        """The reason not to extend truncated sinograms like these, if there is one."""
+        estimate, image, coverage = self._estimate(*self._coarsen(sinograms, measured))
+        inside, pixel_mm = coverage > 0.97 * coverage.amax(), self._grid.pixel_mm[0]
+        difference = image - estimate.images
+        unbiased = image - blur(difference * inside, 8 / pixel_mm) / blur(inside, 8 / pixel_mm).clamp(min=1e-3)
+        misfits = misfit_hu(unbiased - estimate.images, inside, pixel_mm)
+        return why_not_extend(unbiased, estimate, inside, pixel_mm, misfits)
+
+    def __call__(
+        self, sinograms: Tensor, measured: Tensor, indices: list[int], task: str
+    ) -> tuple[Tensor, list[SliceRecord]]:
+        """The completed sinograms, which keep every measured ray."""
+        coarse, weights = self._coarsen(sinograms, measured)
+        estimate, _, coverage = self._estimate(coarse, weights)
+
+        def misfit() -> Misfit:
+            on_rays = ray_misfit(self._coarse_projector, coarse, weights, plain=self._run.paper)
+            terms: list[tuple[float, Misfit]] = [(1, lambda images, rows: on_rays(images * self._support, rows))]
+            if task == "truncation" and not self._run.paper:
+                # The measured rays hardly fix the level inside the field, so a free search drifts away from it.
+                held = pixel_misfit(estimate.images, (coverage == 1).float(), block=max(1, self._grid.shape[0] // 16))
+                terms += [(HOLD, held), (SHARPEN, vagueness(coverage < 1))]
+            return weighted_sum(*terms)
+
         images, steps = self.searcher.solve(indices, estimate, misfit)
-        generated = self._projector.project(images.clamp(min=O.get("floor", -1)) * self._support)
-        if not paper:
-            residual = (sinograms - generated) * measured
-            smooth = blur(residual, (0, 1.5)) / blur(measured, (0, 1.5)).clamp(min=1e-3)
-            bins = torch.arange(self._rays.bins, device=measured.device)
-            past_mm = torch.where(below < 0, above - bins, bins - below) * beyond * self._rays.centre_bin_mm
-            generated = generated + bridge(smooth, measured) * torch.exp(-past_mm / O["fade"])
-        misfits = data(images, list(range(len(indices)))).sqrt() * 1000 / 100
-        records = [SliceRecord(index=i, task=task, method="lsr", misfit_hu=round(m, 1), steps=n) for i, m, n in zip(indices, misfits.tolist(), steps, strict=True)]
+        images = images * self._support
+        generated = self._projector.project(images)
+        if not self._run.paper:
+            # Carry the last of the misfit into the generated rays, so that they join the measured ones without a step.
+            residual = blur((sinograms - generated) * measured, (0, 1.5)) / blur(measured, (0, 1.5)).clamp(min=1e-3)
+            fade = torch.exp(_past_the_ends(measured) * (-self._rays.centre_bin_mm / FADE_MM))
+            generated = generated + bridge(residual, measured) * fade
+        records = slice_records(indices, task, "lsr", self._misfit_hu(images, coarse, weights, coverage), steps)
         return torch.where(measured, sinograms, generated), records
+
+
+def _past_the_ends(measured: Tensor) -> Tensor:
+    """How many bins each ray lies beyond the outermost measured ray of its view."""
+    below, above = nearest_measured(measured)
+    bins = torch.arange(measured.shape[-1], device=measured.device)
+    return torch.where(below < 0, above - bins, torch.where(above == len(bins), bins - below, 0))

@@ -27,6 +27,7 @@ class Run:
         self.settings, self.record = record.settings, record
         self.device = choose_device(self.settings.device)
         self.learned = self.settings.method == "lsr"
+        self.paper = self.settings.recipe == "paper"
         record.device = self.device.type
         self._progress, self._done, self._total = progress, 0, total
         progress(0, total)
@@ -49,7 +50,15 @@ class Run:
         """The slices in groups that fit in memory, and in the searcher's order."""
         most = _PIXELS_AT_ONCE[self.device.type]
         width = int(np.clip(most // (grid.shape[0] * grid.shape[1]), 1, most // 512**2))
-        return searcher.batches(indices, positions_mm, width) if searcher else side_by_side(indices, positions_mm, 1, width)
+        return (
+            searcher.batches(indices, positions_mm, width)
+            if searcher
+            else side_by_side(indices, positions_mm, 1, width)
+        )
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.record.notes:
+            self.record.notes.append(sentence)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(array), device=self.device)
@@ -63,6 +72,16 @@ class Run:
         self.record.slices += slices
         self._done += count
         self._progress(min(self._done, self._total), self._total)
+
+
+def slice_records(
+    indices: list[int], task: str, method: str, misfits_hu: Tensor | None = None, steps: list[int] | None = None
+) -> list[SliceRecord]:
+    misfits = [None] * len(indices) if misfits_hu is None else [round(value, 1) for value in misfits_hu.tolist()]
+    return [
+        SliceRecord(index=index, task=task, method=method, misfit_hu=misfit, steps=spent)
+        for index, misfit, spent in zip(indices, misfits, steps or [0] * len(indices), strict=True)
+    ]
 
 
 def hounsfield(images: Tensor) -> np.ndarray:

@@ -14,9 +14,10 @@ from ..tomo.resampling import blur
 
 # For each band: where it fades out (cycles per pixel), the share of the removed streaks' energy that may be left in it,
 # and the share of the prior's edge energy that is anatomy.
-_BANDS = [((0.33, 0.46), 3.0, 0.03), ((0.2, 0.33), 0.3, 0.03), ((0.1, 0.2), 0.06, 0.1)]
+_BANDS = [((0.33, 0.46), 6.0, 0.03), ((0.2, 0.33), 1.0, 0.03), ((0.1, 0.2), 0.15, 0.1)]
 _CELL = 4
-K = [1.5, 0.15, 1.0]
+_CALM_QUANTILE = 0.05  # the calmest tissue shows the scan's own noise
+_NOISE_MARGIN = 1.2
 
 
 @lru_cache(maxsize=8)
@@ -43,9 +44,11 @@ def calm(corrected: Tensor, prior: Tensor, removed: Tensor) -> Tensor:
     levels = [detail, *_below(detail, *(fade for fade, _, _ in _BANDS))]
     for upper, lower, (_, leak, anatomy) in zip(levels, levels[1:], _BANDS, strict=False):
         band = upper - lower
-        energy = blur(_cells(band**2), K[2]) + 1e-12
-        noise = torch.where(tissue, energy, torch.nan).flatten(1).nanquantile(K[1], 1).nan_to_num()[:, None, None]
-        excess = (energy - K[0] * noise - anatomy * edges).clamp(min=0).minimum(leak * streaks)
+        energy = blur(_cells(band**2), 1.0) + 1e-12
+        noise = (
+            torch.where(tissue, energy, torch.nan).flatten(1).nanquantile(_CALM_QUANTILE, 1).nan_to_num()[:, None, None]
+        )
+        excess = (energy - _NOISE_MARGIN * noise - anatomy * edges).clamp(min=0).minimum(leak * streaks)
         share = functional.interpolate((excess / energy)[None], scale_factor=_CELL, mode="bilinear")[0]
         corrected = corrected - band * share[:, : band.shape[1], : band.shape[2]]
     return corrected

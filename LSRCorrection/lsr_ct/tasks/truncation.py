@@ -11,103 +11,149 @@ import torch
 from torch import Tensor
 
 from ..detection.field import Field
-from ..prior.prior import Estimate
-from ..record import SliceRecord
-from ..search.misfits import pixel_misfit
-from ..search.searcher import Effort
-from ..tomo.geometry import Grid
+from ..settings import TRUNCATION_METHODS
 from ..tomo.interior import InteriorBiases
 from ..tomo.resampling import Resampler, blur, grow
 from ..volumes.stack import Stack
-from ..volumes.volume import Volume
 from .extension import Extension
-from .run import Run, hounsfield, percent
+from .metal_rays import TAUGHT_RANGE
+from .outpainting import Outpainter
+from .run import Run, hounsfield, slice_records
 
-EFFORT = Effort(first_steps=0, next_steps=0, pull=1e-7)
-O = dict(zooms=(1.1, 0.9), mirror=True, sigma=3.0, gate=0.016, margin=0.6)
-
-
-class Outpainter:
-    """The prior's image of a whole slice, from the part inside the field."""
-
-    def __init__(self, run: Run, stack: Stack, field: Field, known: Tensor) -> None:
-        self._prior, self._known = run.prior, known
-        self.searcher = run.searcher(EFFORT)
-        native_mm = run.prior.canvas().size_mm[0]
-        width_mm = min(2 * field.radius_mm, max(stack.grid.size_mm))
-        zoom = max(min(1, width_mm / (0.22 * native_mm)), (width_mm + 60) / native_mm)
-        self.canvases = [Resampler(stack.grid, run.prior.canvas(zoom * z), run.device, field.centre, stack.roll) for z in O["zooms"]]
-        self._shares = [canvas.there(known[None]) for canvas in self.canvases]
-        self._to_first = [Resampler(self.canvases[0].grid, canvas.grid, run.device) for canvas in self.canvases[1:]]
-
-    def _seen(self, scan: Tensor, which: int) -> tuple[Tensor, Tensor]:
-        share = self._shares[which]
-        shown = share > 0.95
-        return self.canvases[which].there(scan * self._known) / share.clamp(min=0.5) * shown, shown.float()
-
-    def estimate(self, scan: Tensor) -> Estimate:
-        """The mean of several passes, at different zooms, on the first and widest canvas."""
-        scan = scan.clamp(max=4.071)
-        first, *others = (self._prior.encode(*self._seen(scan, i), mirror=O["mirror"]) for i in range(len(self.canvases)))
-        images = first.images
-        for count, (other, resampler) in enumerate(zip(others, self._to_first, strict=True), 2):
-            images = torch.lerp(images, resampler.back(other.images), resampler.reach / count)
-        return Estimate(first.latents, first.decoded, images)
-
-    def search(self, indices: list[int], estimate: Estimate, unbiased: Tensor) -> tuple[Tensor, list[int], Tensor]:
-        misfit = pixel_misfit(*self._seen(unbiased.clamp(max=3), 0))
-        images, steps = self.searcher.solve(indices, estimate, misfit)
-        return images, steps, misfit(images, list(range(len(indices)))).sqrt() * 1000
+FAINTEST_BIAS = 0.0105  # at the rim; cropped scans gave up to 0.008
+FAINTEST_RIM = 0.08  # the same for the fit that has no prior
+POOLING_MM = 3.0
+SEAM_MM = 3.0
+SAMPLED_SLICES = 4
 
 
-def _along_z(positions_mm: np.ndarray, index: int, among: list[int]) -> dict[int, float]:
-    """Gaussian weights of the neighbours of a slice."""
-    distances = (positions_mm[among] - positions_mm[index]) / O["sigma"]
-    near = np.flatnonzero(abs(distances) < 2.5)
-    weights = np.exp(-(distances[near] ** 2) / 2)
-    return dict(zip(np.array(among)[near].tolist(), (weights / weights.sum()).tolist(), strict=True))
-
-
-def correct_truncation(run: Run, stack: Stack, field: Field) -> tuple[Volume, Volume]:
-    """The corrected, extended volume and its generated share."""
+def correct_truncation(run: Run, stack: Stack, field: Field) -> Extension:
+    """The corrected, extended volume."""
+    run.settings.method_for(TRUNCATION_METHODS)
     extension = Extension(stack, field, run.settings.fov_mm)
     chosen = stack.chosen(run.settings.slices)
     indices = [index for index in chosen if extension.is_cut(index)]
     run.report([], len(chosen) - len(indices))
     if not indices:
-        run.record.notes.append("The patient lies inside the field, so every scanned value was kept.")
-        return extension.corrected, extension.generated
-    known = run.tensor(extension.known)
-    biases = InteriorBiases(stack.grid, field.centre, field.radius_mm, run.device)
-    outpainter = Outpainter(run, stack, field, known)
-    canvas = outpainter.canvases[0]
-    images, fits, rims = {}, {}, {}
-    for batch in run.batches(indices, stack.positions_mm, stack.grid, outpainter.searcher):
-        scan = run.images(stack.hu(batch))
-        estimate = outpainter.estimate(scan)
-        guess = canvas.back(estimate.images)
-        valid = known & (scan > scan.min().clamp(max=0)) & (scan < 4.07)
-        fit = biases.fit(scan - guess, valid) * field.circular
-        found, steps, misfits = outpainter.search(batch, estimate, scan - biases.draw(fit))
-        rim = biases.at_rim(fit, guess > 0.5)
-        for row, index in enumerate(batch):
-            images[index], fits[index], rims[index] = found[row].half(), fit[row], float(rim[row])
-        run.report([SliceRecord(index=i, task="truncation", method="lsr", misfit_hu=round(m, 1), steps=n) for i, m, n in zip(batch, misfits.tolist(), steps, strict=True)], len(batch))
-    O["rims"] = rims
-    biased = np.mean(list(rims.values())) > O["gate"]
+        run.note("The patient lies inside the field, so every scanned value was kept.")
+        return extension
+    if not extension.adds_room:
+        run.note(f"The scan's field is already {run.settings.fov_mm:g} mm wide. Choose a wider one to extend it.")
+    task = _Truncation(run, stack, field, extension, indices)
+    if not run.learned:
+        run.note("A finished volume holds no measured rays to extrapolate, so only the rim was flattened.")
+        task.flatten()
+    elif cause := task.examine():
+        run.note(f"The model does not fit this scan ({cause}), so nothing was generated outside the field.")
+        task.flatten()
+    else:
+        task.extend()
+    return extension
 
-    wide = Resampler(extension.grid, canvas.grid, run.device, extension.centre, stack.roll)
-    depth_mm = field.radius_mm - run.tensor(stack.grid.distance_mm(field.centre))
-    rim_share = (2.5 - depth_mm / max(stack.grid.pixel_mm)).div(1.5).clamp(0, 1)
-    window = (slice(None), *extension.window)
-    for batch in run.batches(indices, stack.positions_mm, extension.grid):
-        neighbours = [_along_z(stack.positions_mm, index, indices) for index in batch]
-        whole = wide.back(torch.stack([sum(w * images[i].float() for i, w in near.items()) for near in neighbours])).clamp_(min=0)
-        scan = run.images(stack.hu(batch))
-        if biased:
-            bias = biases.draw(torch.stack([fits[index] for index in batch]))
-            share = rim_share * (bias.abs() / 0.3).clamp(max=1)
-            scan = torch.lerp(scan - bias, whole[window], share).clamp(min=-0.024)
-        whole[window] = torch.where(known, scan, whole[window])
-        extension.write(batch, hounsfield(whole), inside_too=biased)
-    return extension.corrected, extension.generated
+
+class _Truncation:
+    def __init__(self, run: Run, stack: Stack, field: Field, extension: Extension, indices: list[int]) -> None:
+        self._run, self._stack, self._field, self._extension, self._indices = run, stack, field, extension, indices
+        self._known = run.tensor(extension.known)
+        self._biases = InteriorBiases(stack.grid, field.centre, field.radius_mm, run.device)
+        self._depth_mm = field.radius_mm - run.tensor(stack.grid.distance_mm(field.centre))
+        count = min(SAMPLED_SLICES, max(1, len(indices) // 2))
+        self._sample = self._read([indices[int((k + 0.5) * len(indices) / count)] for k in range(count)])
+        self._biased = False
+
+    def _read(self, indices: list[int]) -> Tensor:
+        return self._run.images(self._stack.hu(indices))
+
+    def _valid(self, scan: Tensor) -> Tensor:
+        """The pixels that neither end of the grey scale has cut off."""
+        return self._known & (scan > scan.amin((1, 2), keepdim=True).clamp(max=0)) & (scan < TAUGHT_RANGE[1] - 0.1)
+
+    def _unbiased(self, scan: Tensor, fit: Tensor, stand_in: Tensor) -> Tensor:
+        """`stand_in` replaces the last pixels of a bright rim, which is too steep there, or clipped."""
+        bias, depth = self._biases.draw(fit), self._depth_mm / max(self._stack.grid.pixel_mm)
+        share = ((4 - depth) / 2).clamp(0, 1) * (bias.abs() / 0.8).clamp(max=1)
+        share = share.maximum(grow(scan > TAUGHT_RANGE[1] - 0.1) & (bias > 1))
+        return (
+            torch.lerp(scan - bias, stand_in, share)
+            .clamp(min=TAUGHT_RANGE[0])
+            .minimum(scan.amax((1, 2), keepdim=True) + 1)
+        )
+
+    def examine(self) -> str | None:
+        """Decide from a few slices whether the scan has a bias, and return the reason if the prior does not fit it."""
+        self._outpainter = outpainter = Outpainter(self._run, self._stack, self._field, self._known)
+        scan, valid = self._sample, self._valid(self._sample)
+        estimate = outpainter.estimate(scan)
+        guess = outpainter.canvas.back(estimate.images)
+        fit = self._biases.fit(scan - guess, valid) * self._field.circular
+        unbiased = self._unbiased(scan, fit, guess)
+        # The encoder finds a small bias in any slice, and finds it again once it is taken off. A true one is then gone.
+        again = self._biases.fit(unbiased - outpainter.canvas.back(outpainter.estimate(unbiased).images), valid)
+        self._biased = self._field.circular and bool(
+            self._biases.at_rim(fit - again, guess > 0.5).mean() > FAINTEST_BIAS
+        )
+        trusts_encoder = self._run.prior.architecture.reads_damage and not self._run.paper
+        return outpainter.why_not(estimate, unbiased) if trusts_encoder else None
+
+    def extend(self) -> None:
+        """Search every slice, then assemble each with its neighbours' help."""
+        run, stack, outpainter = self._run, self._stack, self._outpainter
+        images, fits = {}, {}
+        for batch in run.batches(self._indices, stack.positions_mm, stack.grid, outpainter.searcher):
+            unbiased = scan = self._read(batch)
+            estimate = outpainter.estimate(scan)
+            if self._biased:
+                guess = outpainter.canvas.back(estimate.images)
+                fit = self._biases.fit(scan - guess, self._valid(scan))
+                unbiased = self._unbiased(scan, fit, guess)
+                fits |= dict(zip(batch, fit, strict=True))
+            found, steps = outpainter.search(batch, estimate, unbiased)
+            images |= dict(zip(batch, found.half(), strict=True))
+            run.report(
+                slice_records(batch, "truncation", "lsr", outpainter.misfit_hu(found, unbiased), steps), len(batch)
+            )
+        if not self._biased:
+            run.note("The scan shows no cupping, so every scanned value was kept.")
+
+        extension = self._extension
+        canvas = Resampler(extension.grid, outpainter.canvas.grid, run.device, extension.centre, stack.roll)
+        for batch in run.batches(self._indices, stack.positions_mm, extension.grid):
+            whole = canvas.back(torch.stack([self._pooled(images, index) for index in batch])).clamp_(min=0)
+            scan, guess = self._read(batch), whole[(slice(None), *extension.window)]
+            if self._biased:
+                scan = self._unbiased(scan, torch.stack([fits[index] for index in batch]), guess)
+            extension.write(batch, hounsfield(self._joined(scan, whole)), inside=self._biased, outside=True)
+            run.report([], 0)
+
+    def _pooled(self, images: dict[int, Tensor], index: int) -> Tensor:
+        """A slice's generated image, averaged with its neighbours' so that the outside does not flicker."""
+        distances = (self._stack.positions_mm - self._stack.positions_mm[index]) / POOLING_MM
+        near = [other for other in np.flatnonzero(abs(distances) < 2.5).tolist() if other in images]
+        weights = self._run.tensor(np.exp(-(distances[near] ** 2) / 2).astype(np.float32))
+        return torch.tensordot(weights / weights.sum(), torch.stack([images[other] for other in near]).float(), 1)
+
+    def _joined(self, scan: Tensor, whole: Tensor) -> Tensor:
+        """The scan set into the generated image. Their difference at the edge fades outward, which leaves no seam."""
+        window, sigma = (slice(None), *self._extension.window), SEAM_MM / max(self._stack.grid.pixel_mm)
+        known, difference = torch.zeros_like(whole[:1]), torch.zeros_like(whole)
+        known[window], difference[window] = self._known, (scan - whole[window]) * self._known
+        carried = (whole + 2 * blur(difference.clamp(-0.3, 0.3), sigma)).clamp_(min=0)
+        return torch.where(known > 0, whole + difference, carried)
+
+    def flatten(self) -> None:
+        """Take off a bright rim with nothing learned, and leave the outside empty."""
+        run, stack, biases, extension = self._run, self._stack, self._biases, self._extension
+        fit = biases.fit_flat(self._sample, self._valid(self._sample))
+        if not self._field.circular or biases.at_rim(fit, self._sample > 0.5).mean() < FAINTEST_RIM:
+            run.note("The scan shows no bright rim, so every scanned value was kept.")
+            run.report([], len(self._indices))
+            return
+        for batch in run.batches(self._indices, stack.positions_mm, extension.grid):
+            scan = self._read(batch)
+            fit = biases.fit_flat(scan, self._valid(scan))
+            within = self._valid(scan) & (self._depth_mm > 4 * max(stack.grid.pixel_mm))
+            nearby = blur((scan - biases.draw(fit)) * within, 3.0) / blur(within, 3.0).clamp(min=1e-3)
+            whole = scan.new_zeros(len(batch), *extension.grid.shape)
+            whole[(slice(None), *extension.window)] = self._unbiased(scan, fit, nearby)
+            extension.write(batch, hounsfield(whole), inside=True, outside=False)
+            run.report(slice_records(batch, "truncation", "flatten"), len(batch))

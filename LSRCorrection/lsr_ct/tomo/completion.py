@@ -46,7 +46,9 @@ def _missing_bins(rays: Rays, reach_mm: float) -> tuple[int, int]:
     if rays.is_fan:
         angle = np.arcsin(min(reach_mm / rays.source_to_centre_mm, 0.7))
         place_mm = rays.source_to_detector_mm * (np.tan(angle) if rays.beam == "fan-flat" else angle)
-    before, after = (max(0, int(np.ceil((place_mm - end) / rays.bin_mm))) for end in rays.detector_mm[[0, -1]] * [-1, 1])
+    before, after = (
+        max(0, int(np.ceil((place_mm - end) / rays.bin_mm))) for end in rays.detector_mm[[0, -1]] * [-1, 1]
+    )
     if is_half_fan(rays):  # the short side's lines are measured from the opposite view
         return (0, after) if rays.offset_mm > 0 else (before, 0)
     return before, after
@@ -56,7 +58,14 @@ def _missing_angles(rays: Rays, step: float) -> list[float]:
     period = TURN if rays.is_fan else np.pi
     sweep = Sweep.of(rays, period)
     ends = np.append(sweep.angles, sweep.angles[0] + period)
-    is_short_scan = rays.is_fan and not sweep.closed and sweep.arc >= np.pi + 2 * abs(rays.fan_angles).max() - sweep.step
+    is_short_scan = (
+        rays.is_fan and not sweep.closed and sweep.arc >= np.pi + 2 * abs(rays.fan_angles).max() - sweep.step
+    )
     gaps = list(zip(ends[:-1], np.diff(ends), strict=True))[: -1 if is_short_scan else None]
     spacing = min(step, sweep.step)
-    return [start + gap * part / round(gap / spacing) for start, gap in gaps if gap > 1.9 * step for part in range(1, round(gap / spacing))]
+    return [
+        start + gap * part / round(gap / spacing)
+        for start, gap in gaps
+        if gap > 1.9 * step
+        for part in range(1, round(gap / spacing))
+    ]

@@ -20,7 +20,27 @@ _BEYOND_MM = (0.3, 1.5, 4.0, 10.0, 25.0, 60.0, 150.0)
 _ORDERS = 13
 _ANGLES = 256
 _RADII = 192
+_LAG = 8
 _TYPICAL_ERROR = 0.015  # residuals beyond this are anatomy, and count by their sign alone
+
+
+def _sum(profiles: Tensor, coefficients: Tensor) -> Tensor:
+    return torch.fft.irfft(torch.einsum("krd,nkd->nrk", profiles, coefficients), _ANGLES, norm="forward")
+
+
+def _robust_fit(profiles: Tensor, area: np.ndarray, target: Tensor, usable: Tensor, ridge: float) -> Tensor:
+    """Minimises Huber's measure by repeated least squares on the clipped residual, each angular order by itself."""
+    basis = profiles.real.double().cpu().numpy()
+    weighted = (area * basis).transpose(0, 2, 1)
+    solver = torch.tensor(np.linalg.solve(weighted @ basis + ridge * np.eye(basis.shape[2]), weighted)).to(profiles)
+
+    def solve(polar: Tensor) -> Tensor:
+        return torch.einsum("kdr,nrk->nkd", solver, torch.fft.rfft(polar * usable, norm="forward")[..., :_ORDERS])
+
+    coefficients = solve(target)
+    for limit in np.geomspace(1, _TYPICAL_ERROR, 10).tolist() + [_TYPICAL_ERROR] * 10:
+        coefficients += 1.5 * solve((target - _sum(profiles, coefficients)).clamp_(-limit, limit))
+    return coefficients
 
 
 class InteriorBiases:
@@ -29,57 +49,50 @@ class InteriorBiases:
     def __init__(self, grid: Grid, centre: tuple[float, float], radius_mm: float, device: torch.device) -> None:
         # Radii crowd toward the rim, where a bias is steep. The last pixel is not read: it mixes with the padding.
         place = (np.arange(_RADII) + 0.5) / _RADII
-        self.radii_mm = radius_mm * np.sin(place * np.pi / 2)
-        self._read = torch.tensor(self.radii_mm < radius_mm - 1.3 * max(grid.pixel_mm), device=device)
-        depth_mm = radius_mm - self.radii_mm
-        rim = np.gradient(self.radii_mm) * (depth_mm > 2) * (depth_mm < 12)
-        self._rim = torch.tensor(rim[:, None], dtype=torch.float32, device=device)
+        self._radii_mm = radius_mm * np.sin(place * np.pi / 2)
+        depth_mm = radius_mm - self._radii_mm
+        self._rim = torch.tensor(np.gradient(self._radii_mm) * (depth_mm > 2) * (depth_mm < 12), device=device)[:, None]
+        area = self._radii_mm * np.gradient(self._radii_mm) * (depth_mm > min(1.3 * max(grid.pixel_mm), radius_mm / 2))
+        self._area = area[:, None] / area.sum()
         outer = radius_mm + np.array(_BEYOND_MM)
-        root = np.sqrt(outer**2 - self.radii_mm[:, None] ** 2)
+        root = np.sqrt(outer**2 - self._radii_mm[:, None] ** 2)
         orders = np.arange(_ORDERS)[:, None, None]
-        profiles = (self.radii_mm[:, None] / (outer + root)) ** orders / root
-        area = (self.radii_mm * np.gradient(self.radii_mm) * self._read.cpu().numpy())[:, None]
-        area /= area.sum()
-        profiles /= np.sqrt((area * profiles[0] ** 2).sum(0)) * (1 + orders / 4)
-        gram = profiles.transpose(0, 2, 1) @ (area * profiles) + 1e-6 * np.eye(len(outer))
-        solver = np.linalg.solve(gram, (area * profiles).transpose(0, 2, 1))
-        self._profiles, self._solver = (torch.tensor(a, device=device).to(torch.complex64) for a in (profiles, solver))
+        profiles = (self._radii_mm[:, None] / (outer + root)) ** orders / root
+        profiles /= np.sqrt((self._area * profiles[0] ** 2).sum(0)) * (1 + orders / 4)
+        self._profiles = torch.tensor(profiles, device=device).to(torch.complex64)
 
         angle = np.arange(_ANGLES) * 2 * np.pi / _ANGLES
-        right = (centre[1] + self.radii_mm[:, None] * np.cos(angle)) / (grid.size_mm[1] / 2)
-        down = (centre[0] + self.radii_mm[:, None] * np.sin(angle)) / (grid.size_mm[0] / 2)
+        right = (centre[1] + self._radii_mm[:, None] * np.cos(angle)) / (grid.size_mm[1] / 2)
+        down = (centre[0] + self._radii_mm[:, None] * np.sin(angle)) / (grid.size_mm[0] / 2)
         self._to_polar = torch.tensor(np.stack([right, down], -1)[None], dtype=torch.float32, device=device)
         y, x = (centred(n, mm) - at for n, mm, at in zip(grid.shape, grid.pixel_mm, centre, strict=True))
         turn = (np.arctan2(y[:, None], x) / (2 * np.pi) % 1 * _ANGLES + 0.5) / (_ANGLES + 1)
         out = np.arcsin((grid.distance_mm(centre) / radius_mm).clip(max=1)) * 2 / np.pi
         self._from_polar = torch.tensor(np.stack([turn, out], -1)[None] * 2 - 1, dtype=torch.float32, device=device)
 
-    def polar(self, images: Tensor) -> Tensor:
+    def _polar(self, images: Tensor) -> Tensor:
         """Images on the grid as `[slice, radius, angle]`."""
-        return functional.grid_sample(images[None], self._to_polar, align_corners=False)[0]
-
-    def _solve(self, polar: Tensor) -> Tensor:
-        return torch.einsum("kdr,nrk->nkd", self._solver, torch.fft.rfft(polar, norm="forward")[..., :_ORDERS])
-
-    def draw_polar(self, coefficients: Tensor) -> Tensor:
-        return torch.fft.irfft(torch.einsum("krd,nkd->nrk", self._profiles, coefficients), _ANGLES, norm="forward")
+        return functional.grid_sample(images[None].float(), self._to_polar, align_corners=False)[0]
 
     def fit(self, differences: Tensor, valid: Tensor) -> Tensor:
-        """The biases that best explain the valid pixels of `differences`, by Huber's robust measure."""
-        target, weight = self.polar(differences * valid), self.polar(valid.float()) > 0.999
-        coefficients = self._solve(target * weight)
-        for limit in np.geomspace(1, _TYPICAL_ERROR, 10).tolist() + [_TYPICAL_ERROR] * 10:
-            residual = (target - self.draw_polar(coefficients)).clamp_(-limit, limit)
-            coefficients += 1.5 * self._solve(residual * weight)
-        return coefficients
+        """The biases that best explain the valid pixels of `differences`, a scan minus an estimate of its truth."""
+        return _robust_fit(
+            self._profiles, self._area, self._polar(differences * valid), self._polar(valid) > 0.999, 1e-6
+        )
+
+    def fit_flat(self, scans: Tensor, valid: Tensor) -> Tensor:
+        """The biases without which the scans are flattest along the radius. This needs no estimate, and is coarser."""
+        polar, usable = self._polar(scans * valid), self._polar(valid) > 0.999
+        slopes, profiles = (a[:, _LAG:] - a[:, :-_LAG] for a in (polar, self._profiles))
+        return _robust_fit(profiles, self._area[_LAG:], slopes, usable[:, _LAG:] & usable[:, :-_LAG], 1e-7)
 
     def at_rim(self, coefficients: Tensor, tissue: Tensor) -> Tensor:
         """Each bias's mean size in the tissue just inside the rim."""
-        weight = self.polar(tissue.float()) * self._rim
-        return (self.draw_polar(coefficients).abs() * weight).sum((1, 2)) / weight.sum((1, 2)).clamp(min=1e-6)
+        weight = self._polar(tissue) * self._rim
+        return (_sum(self._profiles, coefficients).abs() * weight).sum((1, 2)) / weight.sum((1, 2)).clamp(min=1e-6)
 
     def draw(self, coefficients: Tensor) -> Tensor:
         """The biases on the grid. Outside the field each repeats its value at the rim."""
-        polar = self.draw_polar(coefficients)
+        polar = _sum(self._profiles, coefficients)
         closed = torch.cat([polar, polar[..., :1]], -1)
         return functional.grid_sample(closed[None], self._from_polar, padding_mode="border", align_corners=False)[0]

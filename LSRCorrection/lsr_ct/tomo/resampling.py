@@ -39,10 +39,11 @@ def grow(mask: Tensor, pixels: int = 1) -> Tensor:
     return mask
 
 
-def _lanczos(to: np.ndarray, to_mm: float, source: np.ndarray, source_mm: float, device: torch.device) -> Tensor:
+def lanczos(to: np.ndarray, to_mm: float, source: np.ndarray, source_mm: float, device: torch.device) -> Tensor:
+    """The matrix that resamples values at the places `source` to the places `to`, given the pitch of each."""
     distance = (to[:, None] - source) / max(to_mm, source_mm)
     weights = np.sinc(distance) * np.sinc(distance / 3) * (abs(distance) < 3) * source_mm / max(to_mm, source_mm)
-    return torch.tensor(weights / weights.sum(1, keepdims=True).clip(0.9), dtype=torch.float32, device=device)
+    return torch.tensor(weights / weights.sum(1, keepdims=True).clip(0.5), dtype=torch.float32, device=device)
 
 
 class Resampler:
@@ -65,8 +66,8 @@ class Resampler:
                 grid.shape, grid.pixel_mm, source.shape, source.pixel_mm, centre, strict=True
             )
         ]
-        self._there = [_lanczos(a, a_mm, b, b_mm, device) for a, a_mm, b, b_mm in axes]
-        self._back = [_lanczos(b, b_mm, a, a_mm, device) for a, a_mm, b, b_mm in axes]
+        self._there = [lanczos(a, a_mm, b, b_mm, device) for a, a_mm, b, b_mm in axes]
+        self._back = [lanczos(b, b_mm, a, a_mm, device) for a, a_mm, b, b_mm in axes]
         fades = [((n - 1) / 2 - abs(centred(n)) - 1).clip(0, 4) / 4 for n in grid.shape]
         self.reach = self.back(torch.tensor(np.outer(*fades)[None], dtype=torch.float32, device=device)).clamp(0, 1)
         """On the first grid: 1 where the second covers it, fading to 0 at the second's edge."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -50,6 +51,12 @@ class Stack:
         if volume.slice_shifts is not None and self.axis == 0:
             self.positions_mm = self.positions_mm + volume.slice_shifts @ normal
         self._middle = volume.affine[:3, 3] + (np.array(volume.voxels.shape) - 1) / 2 @ steps
+
+    def holding(self, volume: Volume) -> Stack:
+        """This stack's layout and grey scale around other voxels."""
+        other = copy.copy(self)
+        other.volume, other.voxels = volume, self.upright(volume.voxels)
+        return other
 
     def upright(self, stored: np.ndarray) -> np.ndarray:
         """A view of an array that is laid out like the volume's voxels."""

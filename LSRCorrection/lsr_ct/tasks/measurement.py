@@ -1,0 +1,79 @@
+"""Measured sinograms, checked and read a few slices at a time."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import LsrError
+from ..tomo.redundancy import is_half_fan
+from ..tomo.scan import ScanGeometry
+
+_DARKEST_RAY = 30.0  # no detector sees a beam weakened by more than e^30
+_SOLID_MM = 4.0
+
+
+def check_rays(values: np.ndarray, measured: np.ndarray) -> None:
+    """Refuse what cannot be line integrals."""
+    values = values[measured]
+    if not values.size:
+        raise LsrError("A slice has no measured ray. The mask must be true for the rays to keep.")
+    if not np.isfinite(values).all():
+        raise LsrError("Measured rays are infinite or not a number. Mark them as unmeasured in the mask.")
+    if np.percentile(values[:: max(1, values.size // 10000)], 75) > _DARKEST_RAY or values.mean() < -0.1:
+        raise LsrError(
+            f"Values from {values.min():.3g} to {values.max():.3g} are not line integrals. Give -log(I / I0), with no unit."
+        )
+
+
+class Measurement:
+    """`[slice, view, bin]` of line integrals, which may be mapped from a file, and which of them to trust.
+
+    Attributes:
+        used: `[view, bin]`, true for the rays that any slice measured.
+        truncated: Whether the patient reaches past the measured rays.
+        radius_mm: How far from the isocentre the measured rays meet anything.
+    """
+
+    def __init__(self, sinogram: np.ndarray, measured: np.ndarray | None, geometry: ScanGeometry) -> None:
+        self.values, self.geometry = sinogram[None] if sinogram.ndim == 2 else sinogram, geometry
+        shape = geometry.rays.shape
+        if self.values.ndim != 3 or self.values.shape[1:] != shape or not len(self.values):
+            raise LsrError(
+                f"The sinogram has the shape {sinogram.shape}. The geometry needs (slices, {shape[0]}, {shape[1]})."
+            )
+        if measured is not None and measured.shape not in (self.values.shape, shape, (1, *shape)):
+            raise LsrError(f"The mask has the shape {measured.shape}. Give it the sinogram's, {self.values.shape}.")
+        self.measured = np.broadcast_to(True if measured is None else measured, self.values.shape)
+        self.used, solid, cut = np.zeros(shape, bool), np.zeros(shape[1], bool), 0.0
+        for values, mask in zip(self.values, self.measured, strict=True):
+            known = mask != 0
+            check_rays(values, known)
+            thick = known & (values > _SOLID_MM * geometry.mu_water_per_mm)
+            self.used |= known
+            solid |= thick.any(0)
+            views = np.flatnonzero(known.any(1))
+            ends = thick[views, known[views].argmax(1)], thick[views, -1 - known[views, ::-1].argmax(1)]
+            cut = max(cut, *(end.mean() for end in self._outer(ends)))
+        self.truncated = cut > 0.05
+        self.radius_mm = float(abs(geometry.rays.distances_mm[solid]).max(initial=geometry.rays.centre_bin_mm * 8))
+
+    def _outer(self, ends: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, ...]:
+        """The short side of an offset detector ends inside the patient by design."""
+        rays = self.geometry.rays
+        return (ends[rays.offset_mm > 0],) if is_half_fan(rays) else ends
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def read(self, indices: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
+        """These slices in mm of water with zero for the unmeasured rays, and the measured ones."""
+        known = torch.tensor(self.measured[indices] != 0, device=device)
+        values = torch.tensor(self.values[indices].astype(np.float32), device=device)
+        return torch.where(known, values / self.geometry.mu_water_per_mm, 0), known
+
+    def replace(self, into: np.ndarray, indices: list[int], rays: Tensor, where: Tensor) -> None:
+        """Write some rays, in mm of water, into a copy of the values."""
+        values = (rays * self.geometry.mu_water_per_mm).cpu().numpy()
+        into[indices] = np.where(where.cpu().numpy(), values, into[indices])

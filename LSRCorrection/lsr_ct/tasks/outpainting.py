@@ -1,0 +1,63 @@
+"""The prior's image of a whole slice, from the part of a finished slice that lies inside the field."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from ..detection.field import Field
+from ..prior.prior import Estimate
+from ..search.misfits import pixel_misfit
+from ..search.searcher import Effort
+from ..tomo.resampling import Resampler
+from ..volumes.stack import Stack
+from .evidence import misfit_hu, why_not_extend
+from .metal_rays import TAUGHT_RANGE
+from .run import Run
+
+EFFORT = Effort(first_steps=0, next_steps=0, pull=1e-7, rate=0.05)
+ZOOMS = 1.1, 0.9
+
+
+class Outpainter:
+    """Averages four passes of the encoder: two zooms, each also mirrored. Their errors partly cancel.
+
+    Attributes:
+        canvas: The wider of the two canvases, on which the answers lie.
+    """
+
+    def __init__(self, run: Run, stack: Stack, field: Field, known: Tensor) -> None:
+        self._prior, self._known = run.prior, known
+        self.searcher = run.searcher(EFFORT)
+        width_mm = min(2 * field.radius_mm, max(stack.grid.size_mm))
+        zoom = max(1, (width_mm + 60) / run.prior.canvas().size_mm[0])
+        self.canvas, self._close = (
+            Resampler(stack.grid, run.prior.canvas(zoom * z), run.device, field.centre, stack.roll) for z in ZOOMS
+        )
+        self._between = Resampler(self.canvas.grid, self._close.grid, run.device)
+
+    def _seen(self, scan: Tensor, canvas: Resampler) -> tuple[Tensor, Tensor]:
+        """The slices on a canvas, with no blur across the field's edge, and the pixels that show them."""
+        share = canvas.there(self._known[None])
+        shown = (share > 0.95).float()
+        return canvas.there(scan.clamp(max=TAUGHT_RANGE[1]) * self._known) / share.clamp(min=0.5) * shown, shown
+
+    def estimate(self, scan: Tensor) -> Estimate:
+        wide, close = (self._prior.encode(*self._seen(scan, c), mirror=True) for c in (self.canvas, self._close))
+        images = torch.lerp(wide.images, self._between.back(close.images), self._between.reach / 2)
+        return dataclasses.replace(wide, images=images)
+
+    def search(self, indices: list[int], estimate: Estimate, unbiased: Tensor) -> tuple[Tensor, list[int]]:
+        return self.searcher.solve(indices, estimate, lambda: pixel_misfit(*self._seen(unbiased, self.canvas)))
+
+    def misfit_hu(self, images: Tensor, unbiased: Tensor) -> Tensor:
+        seen, shown = self._seen(unbiased, self.canvas)
+        return misfit_hu(images - seen, (shown * images > 0.6) & (seen < 3), self.canvas.grid.pixel_mm[0])
+
+    def why_not(self, estimate: Estimate, unbiased: Tensor) -> str | None:
+        """The reason not to extend slices like these, if there is one."""
+        seen, shown = self._seen(unbiased, self.canvas)
+        misfits = self.misfit_hu(estimate.images, unbiased)
+        return why_not_extend(seen, estimate, shown > 0, self.canvas.grid.pixel_mm[0], misfits)
