@@ -118,3 +118,19 @@ def test_a_mask_is_placed_by_its_geometry(tmp_path):
         read_mask(path, scan)
     with pytest.raises(LsrError, match="no label map"):
         read_mask(tmp_path / "scan.nrrd", scan)
+
+
+@pytest.mark.parametrize("name", ["a.nrrd", "a.nii", "a.nii.gz", "a.mha"])
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("missing", [5, 9000])
+def test_a_full_disk_keeps_the_old_file(tmp_path, name, compress, missing):
+    resource = pytest.importorskip("resource")
+    write_volume(Volume(body(), OBLIQUE), path := tmp_path / name, compress)
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(LsrError, match="Cannot write"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) - missing, limits[1]))
+            write_volume(Volume(body(), OBLIQUE), path, compress)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before

@@ -21,6 +21,7 @@ from .local import run_locally
 from .summary import check_replaceable, write_summary
 
 SUMMARY_FILE = "summary.csv"
+NOT_RUN = Outcome("not run")
 
 
 def correct_cohort(
@@ -44,7 +45,7 @@ def correct_cohort(
         report: Called with each scan's name and outcome as soon as that is known.
     """
     jobs = _plan(source, target, settings, format, force)
-    outcomes = {job.source.name: Outcome("not run") for job in jobs}
+    outcomes = {job.source.name: NOT_RUN for job in jobs}
 
     def settle(job: Job, outcome: Outcome) -> None:
         outcomes[job.source.name] = outcome
@@ -63,9 +64,8 @@ def correct_cohort(
                 settle(job, outcome)
                 progress(done, len(waiting))
     finally:
-        for folder in {job.folder.parent for job in jobs}:  # What killed workers left, in this run or an earlier one.
-            for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
-                shutil.rmtree(partial, ignore_errors=True)
+        if not (scheduler and NOT_RUN in outcomes.values()):  # A cluster's workers outlive an interrupted run.
+            _remove_partials({job.folder.parent for job in jobs})
         write_summary(outcomes, target / SUMMARY_FILE)
     return outcomes
 
@@ -91,3 +91,10 @@ def _plan(source: Path, target: Path, settings: Settings, format: str | None, fo
 def _format(scan: Source) -> str:
     endings = {".nii": "nifti", ".gz": "nifti", ".mha": "mha", ".mhd": "mha"}
     return "dicom" if scan.series else endings.get(scan.path.suffix.lower(), "nrrd")
+
+
+def _remove_partials(folders: set[Path]) -> None:
+    """What killed workers left, in this run or an earlier one."""
+    for folder in folders:
+        for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
+            shutil.rmtree(partial, ignore_errors=True)

@@ -18,11 +18,10 @@ def read_mask(path: Path, scan: Volume) -> np.ndarray:
 
     The mask is placed by its own geometry, so it may be cropped or reoriented, as Slicer's `.seg.nrrd` files are.
     """
-    image = read_image(path, layers=True)
-    stored = Volume.from_image(image)
+    stored = Volume.from_image(read_image(path, layers=True))
     if not stored.voxels.min() >= 0:
         raise LsrError(f"The mask {path} has negative values, so it is no label map. Give 1 for metal and 0 elsewhere.")
-    marked = stored.voxels.any(-1) if image.GetNumberOfComponentsPerPixel() > 1 else stored.voxels != 0
+    marked = stored.voxels.reshape(*stored.voxels.shape[:3], -1).max(-1) > 0
     if marked.shape == scan.voxels.shape and np.allclose(stored.affine, scan.affine, atol=1e-3):
         return marked
     if np.array_equal(stored.affine, np.eye(4)):

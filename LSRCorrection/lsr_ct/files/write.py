@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
@@ -12,6 +14,8 @@ from ..volumes.spacing import even_slices
 from ..volumes.volume import Volume
 from .atomic import atomic_path
 from .formats import WRITTEN_ENDINGS, itk_reason, volume_ending
+
+NIFTI_HEADER_BYTES = 352
 
 
 def check_format(path: str | os.PathLike[str], volume: Volume | None = None) -> str:
@@ -36,6 +40,20 @@ def write_volume(volume: Volume, path: str | os.PathLike[str], compress: bool = 
             sitk.WriteImage(image, str(plain), useCompression=compress, compressionLevel=1)
         except (RuntimeError, TypeError) as error:
             raise OSError(itk_reason(error)) from error
-        if not compress and not ending.endswith(".gz") and plain.stat().st_size < volume.voxels.nbytes:
-            raise OSError("the disk is full")  # ITK does not notice in every format.
+        if ending.startswith(".nii") and not _nifti_is_whole(plain, image):
+            raise OSError("the disk is full")
+        with plain.open("ab") as file:  # ITK does not notice if the last buffer finds no room, so try for more.
+            size = file.tell()
+            file.write(bytes(io.DEFAULT_BUFFER_SIZE))
+            file.truncate(size)
         plain.replace(partial)
+
+
+def _nifti_is_whole(path: Path, image: sitk.Image) -> bool:
+    """ITK does not report a failed write of NIfTI. A gzip file ends with the length of its content, modulo 2^32."""
+    expected = NIFTI_HEADER_BYTES + image.GetNumberOfPixels() * image.GetSizeOfPixelComponent()
+    if path.suffix != ".gz":
+        return path.stat().st_size == expected
+    with path.open("rb") as file:
+        file.seek(-4, os.SEEK_END)
+        return int.from_bytes(file.read(), "little") == expected % 2**32

@@ -30,7 +30,7 @@ def why_not_hu(voxels: np.ndarray) -> str | None:
     if (floored := _at(values, 0.02) == darkest) and darkest > BRIGHTEST_AIR_HU:
         return f"the background is {darkest:.4g} instead of -1000"
     # Padding and the saturated top of the scale are piles of one value, which say nothing about the calibration.
-    inside = values[(values > darkest if floored else values >= darkest) & (values < brightest)]
+    inside = values[(values > (darkest if floored else -np.inf)) & (values < brightest)]
     return None if inside.size < 200 else _misplaced_peak(inside)
 
 
@@ -46,7 +46,7 @@ def _misplaced_peak(values: np.ndarray) -> str | None:
     tissue, _ = _peak(body, 0.25)
     too_dark = BRIGHTEST_LUNG_HU < tissue < TISSUE_HU[0] and _at(body, 0.8) < TISSUE_HU[0]
     in_air = low_width < 40 and _share(values, DARKEST_AIR_HU, BRIGHTEST_AIR_HU) > 0.3
-    cupped = _at(body[body >= tissue], 0.5) > 1.25 * tissue and not in_air
+    cupped = _at(body[body >= tissue], 0.5) - tissue > max(0.25 * tissue, 250 * in_air)
     if too_dark or (tissue > TISSUE_HU[1] and not cupped):
         return f"soft tissue lies near {tissue:.0f} instead of 0"
     return None

@@ -76,11 +76,13 @@ class Scale:
 
     def from_hu(self, hu: np.ndarray) -> np.ndarray:
         """Grey values in the volume's type. Whole numbers are rounded, and stop at the ends of the type's range."""
-        values = np.multiply(hu, self._grey_per_hu, dtype=np.result_type(self.dtype, np.float32)) + self.water
+        values = np.array(hu, np.result_type(self.dtype, np.float32))
+        values *= self._grey_per_hu
+        values += self.water
         if self.dtype.kind == "f":
             return values.astype(self.dtype, copy=False)
         limits = np.iinfo(self.dtype)
-        return np.rint(values).clip(limits.min, min(limits.max, 2**53)).astype(self.dtype)
+        return np.rint(values, out=values).clip(limits.min, min(limits.max, 2**53), out=values).astype(self.dtype)
 
 
 def find_fill(voxels: np.ndarray, below: float) -> float | None:
