@@ -1,4 +1,6 @@
 import gzip
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -134,3 +136,11 @@ def test_a_full_disk_keeps_the_old_file(tmp_path, name, compress, missing):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_name_that_is_not_utf8_is_refused(tmp_path):
+    path = volume_file(tmp_path / "a.nrrd").rename(tmp_path / os.fsdecode(b"caf\xe9.nrrd"))
+    for attempt in (read_volume, volume_file):
+        with pytest.raises(LsrError, match="not UTF-8"):
+            attempt(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import io
 import signal
 import sys
@@ -65,7 +66,7 @@ def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A path that the console cannot show is no failure.
     code = main()
-    sys.stdout.flush()
+    gc.freeze()  # Collecting all of torch's objects on the way out takes 0.2 s.
     sys.exit(code)
 
 

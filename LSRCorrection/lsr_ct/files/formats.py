@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from ..errors import LsrError
+
 WRITTEN_ENDINGS = (".nrrd", ".nii", ".nii.gz", ".mha")
 READ_ENDINGS = (*WRITTEN_ENDINGS, ".nhdr", ".mhd")
 IMAGE_IO = {
@@ -32,6 +34,14 @@ def names_folder(path: str | os.PathLike[str]) -> bool:
     if volume_ending(path):
         return False
     return os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(path) or not Path(path).suffix[1:].isalpha()
+
+
+def check_itk_path(path: str | os.PathLike[str]) -> None:
+    """SimpleITK aborts the process on a path that is not valid Unicode, as old archives unpack them."""
+    try:
+        os.path.realpath(path).encode(), os.fspath(path).encode()
+    except UnicodeEncodeError:
+        raise LsrError(f"The path {os.path.abspath(path)!a} has letters that are not UTF-8. Rename it.") from None
 
 
 def itk_reason(error: Exception) -> str:

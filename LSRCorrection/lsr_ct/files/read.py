@@ -15,7 +15,7 @@ import SimpleITK as sitk
 from ..errors import LsrError
 from ..volumes.checks import check_memory, check_shape, check_volume
 from ..volumes.volume import Volume
-from .formats import image_io, itk_reason, volume_ending
+from .formats import check_itk_path, image_io, itk_reason, volume_ending
 
 if TYPE_CHECKING:
     from .dicom.frames import Frame
@@ -57,6 +57,7 @@ def read_image(path: Path, layers: bool = False) -> sitk.Image:
     """Read a volume file after checking its header. `layers` allows several values in a voxel."""
     if (ending := volume_ending(path)) is None or not path.is_file():
         raise LsrError(f"{path} is not a NRRD, NIfTI or MetaImage file. Check the path.")
+    check_itk_path(path)
     reader = sitk.ImageFileReader()
     try:
         reader.SetImageIO(image_io(ending))
@@ -66,7 +67,7 @@ def read_image(path: Path, layers: bool = False) -> sitk.Image:
         if ending.startswith(".nii"):
             _check_nifti_data(path, reader)
         return reader.Execute()
-    except (RuntimeError, TypeError, OSError, EOFError) as error:
+    except (RuntimeError, OSError, EOFError) as error:
         if "allocate" in str(error):
             raise MemoryError from error
         raise LsrError(f"{path} is damaged or incomplete ({itk_reason(error)}). Copy or export it again.") from error

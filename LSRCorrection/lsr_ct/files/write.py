@@ -13,7 +13,7 @@ from ..errors import LsrError
 from ..volumes.spacing import even_slices
 from ..volumes.volume import Volume
 from .atomic import atomic_path
-from .formats import WRITTEN_ENDINGS, itk_reason, volume_ending
+from .formats import WRITTEN_ENDINGS, check_itk_path, itk_reason, volume_ending
 
 NIFTI_HEADER_BYTES = 352
 
@@ -23,6 +23,7 @@ def check_format(path: str | os.PathLike[str], volume: Volume | None = None) -> 
     ending = volume_ending(path)
     if ending is None or ending not in WRITTEN_ENDINGS:
         raise LsrError(f"Cannot tell a format from the name {path}. End it with {', '.join(WRITTEN_ENDINGS)}.")
+    check_itk_path(path)
     if volume is not None and ending.startswith(".nii"):
         axes = volume.affine[:3, :3] / volume.spacing
         if abs(axes.T @ axes - np.eye(3)).max() > 1e-3:
@@ -38,7 +39,7 @@ def write_volume(volume: Volume, path: str | os.PathLike[str], compress: bool = 
         plain = partial.with_name("volume" + ending)  # ITK knows its endings only in lower case.
         try:
             sitk.WriteImage(image, str(plain), useCompression=compress, compressionLevel=1)
-        except (RuntimeError, TypeError) as error:
+        except RuntimeError as error:
             raise OSError(itk_reason(error)) from error
         if ending.startswith(".nii") and not _nifti_is_whole(plain, image):
             raise OSError("the disk is full")
