@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from ..errors import LsrError
@@ -12,7 +13,7 @@ from .bar import progress_bar
 
 def register(subparsers: argparse._SubParsersAction) -> None:
     parser = options.add_command(subparsers, "sinogram", "fill the missing or metal rays of a sinogram and reconstruct")
-    parser.add_argument("input", type=Path, help="a .npy file of line integrals, [slice, view, bin]")
+    parser.add_argument("input", type=Path, help="a .npy file of line integrals, [slice or row, view, bin]")
     parser.add_argument("output", help="a .nrrd, .nii, .nii.gz or .mha file")
     parser.add_argument(
         "--geometry",
@@ -35,27 +36,34 @@ def register(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..cone.geometry import ConeGeometry
     from ..files.geometry import read_geometry
     from ..files.job import Outputs
     from ..files.sinograms import read_measured, read_sinogram
     from ..volumes.checks import check_memory
 
     settings = options.settings_from(arguments)
-    if not arguments.measured and not settings.metal:
-        raise LsrError("Nothing says which rays to replace. Give --measured MASK.npy or --metal.")
     sinogram = read_sinogram(arguments.input)
-    check_memory(2 * len(sinogram) * arguments.size**2)
     geometry = read_geometry(arguments.geometry, (sinogram.shape[1], sinogram.shape[2]))
+    if not isinstance(geometry, ConeGeometry):
+        if not arguments.measured and not settings.metal:
+            raise LsrError("Nothing says which rays to replace. Give --measured MASK.npy or --metal.")
+        check_memory(2 * len(sinogram) * arguments.size**2)
     measured = read_measured(arguments.measured, sinogram.shape) if arguments.measured else None
     outputs = Outputs(arguments.output, arguments.generated, arguments.record, arguments.completed, arguments.force)
     outputs.check([arguments.input, arguments.geometry, arguments.measured, settings.model], None)
 
-    from ..tasks.sinogram import correct_sinogram
+    if isinstance(geometry, ConeGeometry):
+        from ..cone.projections import correct_projections
+
+        correct = partial(correct_projections, sinogram, geometry)
+    else:
+        from ..tasks.sinogram import correct_sinogram
+
+        correct = partial(correct_sinogram, sinogram, geometry)
 
     with progress_bar("sinogram") as progress:
-        result = correct_sinogram(
-            sinogram,
-            geometry,
+        result = correct(
             settings,
             size=arguments.size,
             measured=measured,

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..cone.geometry import CONE_BEAM, ConeGeometry
 from ..errors import LsrError
 from ..tomo.geometry import BEAMS, Rays, even_angles
 from ..tomo.scan import ScanGeometry
@@ -19,13 +20,14 @@ from .atomic import atomic_path
 
 GEOMETRY_VERSION = 1
 FAN_KEYS = ("source_to_centre_mm", "source_to_detector_mm")
+CONE_KEYS = ("row_mm", "row_offset_mm")
 KEYS = (
     *("version", "beam", "views", "arc_deg", "angles_deg", "bins", "bin_mm", "offset_mm"),
-    *("slice_mm", "mu_water_per_mm", *FAN_KEYS),
+    *("slice_mm", "mu_water_per_mm", *FAN_KEYS, *CONE_KEYS),
 )
 
 
-def read_geometry(path: str | os.PathLike[str], views_and_bins: tuple[int, int]) -> ScanGeometry:
+def read_geometry(path: str | os.PathLike[str], views_and_bins: tuple[int, int]) -> ScanGeometry | ConeGeometry:
     """Read a geometry file, and check it against the sinogram that it describes."""
     try:
         stored = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
@@ -38,7 +40,7 @@ def read_geometry(path: str | os.PathLike[str], views_and_bins: tuple[int, int])
     return _geometry(stored, *views_and_bins)
 
 
-def write_geometry(geometry: ScanGeometry, path: str | os.PathLike[str]) -> None:
+def write_geometry(geometry: ScanGeometry | ConeGeometry, path: str | os.PathLike[str]) -> None:
     """Write the file that `read_geometry` reads."""
     rays = geometry.rays
     views, degrees = len(rays.angles), np.degrees(rays.angles)
@@ -56,11 +58,13 @@ def write_geometry(geometry: ScanGeometry, path: str | os.PathLike[str]) -> None
         "slice_mm": geometry.slice_mm,
         "mu_water_per_mm": geometry.mu_water_per_mm,
     }
+    if isinstance(geometry, ConeGeometry):
+        stored |= {"beam": CONE_BEAM, **{key: getattr(geometry, key) for key in CONE_KEYS}}
     with atomic_path(path) as partial:
         partial.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
 
 
-def _geometry(stored: dict[str, Any], views: int, bins: int) -> ScanGeometry:
+def _geometry(stored: dict[str, Any], views: int, bins: int) -> ScanGeometry | ConeGeometry:
     if _number("version", stored.get("version", 1)) > GEOMETRY_VERSION:
         raise LsrError("The geometry file is of a newer version than this release reads. Update LSR to open it.")
     if unknown := [key for key in stored if key not in KEYS]:
@@ -68,25 +72,31 @@ def _geometry(stored: dict[str, Any], views: int, bins: int) -> ScanGeometry:
         advice = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(KEYS)}."
         raise LsrError(f"The geometry file has an unknown key {unknown[0]!r}. {advice}")
     beam = _required(stored, "beam")
-    if beam not in BEAMS:
-        raise LsrError(f"In the geometry file, 'beam' is {json.dumps(beam)}. Choose one of {', '.join(BEAMS)}.")
+    if beam not in (beams := (*BEAMS, CONE_BEAM)):
+        raise LsrError(f"In the geometry file, 'beam' is {json.dumps(beam)}. Choose one of {', '.join(beams)}.")
     for key, count in (("views", views), ("bins", bins)):
         if _number(key, stored.get(key, count)) != count:
             raise LsrError(
                 f"In the geometry file, {key!r} is {stored[key]}, but the sinogram has {count}. "
-                "Correct it, or store the sinogram as [slice, view, bin]."
+                f"Correct it, or store the sinogram as [{'row' if beam == CONE_BEAM else 'slice'}, view, bin]."
             )
     if beam == "parallel" and (stray := [key for key in FAN_KEYS if stored.get(key)]):
         raise LsrError(f"The geometry file gives {stray[0]!r} for a parallel beam. Remove it, or choose a fan beam.")
+    if beam != CONE_BEAM and (stray := [key for key in CONE_KEYS if key in stored]):
+        raise LsrError(f"The geometry file gives {stray[0]!r} for a {beam} beam. Remove it, or choose {CONE_BEAM}.")
     rays = Rays(
-        beam=beam,
+        beam="fan-flat" if beam == CONE_BEAM else beam,
         angles=_angles(stored, views),
         bins=bins,
         bin_mm=_positive(stored, "bin_mm"),
         offset_mm=_number("offset_mm", stored.get("offset_mm", 0)),
         **{key: _positive(stored, key) for key in FAN_KEYS if beam != "parallel"},
     )
-    return ScanGeometry(rays, _positive(stored, "slice_mm"), _positive(stored, "mu_water_per_mm"))
+    shared = {key: _positive(stored, key) for key in ("slice_mm", "mu_water_per_mm")}
+    if beam != CONE_BEAM:
+        return ScanGeometry(rays, **shared)
+    row_offset_mm = _number("row_offset_mm", stored.get("row_offset_mm", 0))
+    return ConeGeometry(rays=rays, row_mm=_positive(stored, "row_mm"), row_offset_mm=row_offset_mm, **shared)
 
 
 def _angles(stored: dict[str, Any], views: int) -> tuple[float, ...]:

@@ -1,0 +1,144 @@
+"""Cone-beam back projection, and with it the reconstruction of Feldkamp, Davis and Kress (JOSA A 1984).
+
+All voxels of one pixel meet the detector in the same bins, and all pixels at one depth in the same rows. So each view
+is first resampled from rows to slices once for each thin layer of depth. Back projection then adds whole columns of
+slices from that table, which `embedding_bag` does many times faster than a look-up for each voxel.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..tomo.filters import ramp_filter
+from ..tomo.geometry import Grid, Rays, centred
+from ..tomo.redundancy import TURN, redundancy_weights, view_shares
+from .geometry import between, layer_count, tilt_cosines
+
+_SLAB = 32  # slices that share their layers
+_PIXELS_AT_ONCE = 1 << 14
+_BINS_A_PIXEL = 4 / 3  # finer bins are merged: they would add noise and no detail
+
+
+@dataclass(frozen=True)
+class _Slab:
+    """Neighbouring slices: for each layer its rows and their `[row, slice]` weights, and the sums `[pixel, slice]`."""
+
+    layers: list[tuple[slice, Tensor]]
+    sums: Tensor
+
+
+class BackProjection:
+    """Sums blocks of views into slices, counting each line once. Pixels that no bin reaches stay zero.
+
+    Args:
+        z_mm: The slices, which are `slice_mm` thick.
+        heights_mm: The rows. Beyond the first and the last, those are repeated.
+        filter: With a filter the sum is FDK. Without, it is the mean of the values over each voxel's rays.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        z_mm: np.ndarray,
+        slice_mm: float,
+        rays: Rays,
+        heights_mm: np.ndarray,
+        filter: str | None,
+        device: torch.device,
+    ) -> None:
+        self._grid, self._rays, self._filter, self._device = grid, rays, filter, device
+        source_mm, distance_mm = rays.source_to_centre_mm, grid.distance_mm()
+        self.seen = distance_mm < abs(rays.distances_mm).max()
+        self._radius_mm = float(distance_mm[self.seen].max(initial=rays.centre_bin_mm))
+        down, right = np.meshgrid(*map(centred, grid.shape, grid.pixel_mm), indexing="ij")
+        self._places = self._tensor(np.stack([right[self.seen], -down[self.seen]], 1))
+
+        shares, cosines = redundancy_weights(rays) * view_shares(rays, TURN)[:, None], np.cos(rays.fan_angles)
+        self._weights = self._tensor(shares * (cosines if filter else cosines**2 / np.pi))
+        # The filter spreads an offset detector's values over its short side, so that side is padded.
+        self._group = max(1, int(min(grid.pixel_mm) / rays.centre_bin_mm / _BINS_A_PIXEL))
+        self._pitch_mm = rays.centre_bin_mm * self._group
+        reach_mm = source_mm * np.tan(np.arcsin(self._radius_mm / source_mm)) + 2 * self._pitch_mm
+        first_mm, last_mm = rays.detector_mm[[0, -1]] * source_mm / rays.source_to_detector_mm
+        before, after = (max(0, int((reach_mm - end) / rays.centre_bin_mm) + 1) for end in (-first_mm, last_mm))
+        self._padding = before, after + self._group
+        first_mm += ((self._group - 1) / 2 - before) * rays.centre_bin_mm
+        skipped = max(0, int((-reach_mm - first_mm) / self._pitch_mm))
+        self._first_mm = first_mm + skipped * self._pitch_mm
+        self._bins = slice(skipped, skipped + int((reach_mm - self._first_mm) / self._pitch_mm) + 1)
+
+        detail_mm = max(slice_mm, np.diff(heights_mm).max(initial=0))
+        layers = []
+        for slab_mm in np.split(z_mm, range(_SLAB, len(z_mm), _SLAB)):
+            count = layer_count(slab_mm, detail_mm, self._radius_mm, rays)
+            scales = source_mm / (source_mm + centred(count, 2 * self._radius_mm / count))
+            layers.append([_band(between(slab_mm * scale, heights_mm, slice_mm * scale)) for scale in scales])
+        first = min(rows.start for slab in layers for rows, _ in slab)
+        self._rows = slice(first, max(rows.stop for slab in layers for rows, _ in slab))
+        self._tilts = self._tensor(tilt_cosines(rays, heights_mm[self._rows]))
+        self._slabs = [
+            _Slab(
+                [(slice(rows.start - first, rows.stop - first), self._tensor(weights)) for rows, weights in slab],
+                torch.zeros(len(self._places), slab[0][1].shape[1], device=device),
+            )
+            for slab in layers
+        ]
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=torch.float32, device=self._device)
+
+    def add(self, projections: Tensor, views: slice) -> None:
+        """Add every row of some views, in mm of water."""
+        rows = functional.pad(projections[self._rows] * self._weights[views], self._padding)
+        if self._filter:
+            rows[..., self._padding[0] : -self._padding[1]] *= self._tilts
+        rows = functional.avg_pool1d(rows, self._group) if self._group > 1 else rows
+        rows = (ramp_filter(rows, self._pitch_mm, self._filter) if self._filter else rows)[..., self._bins]
+        bins, by_ray = rows.shape[2], rows.flatten(1).T
+        columns, weights, depths = self._taps(views, bins)
+        for slab in self._slabs:
+            table = by_ray.new_empty(len(slab.layers), len(by_ray), slab.sums.shape[1])
+            for layer, (band, matrix) in zip(table, slab.layers, strict=True):
+                torch.mm(by_ray[:, band], matrix, out=layer)
+            for sums, column, weight, depth in zip(
+                slab.sums.split(_PIXELS_AT_ONCE), columns, weights, depths, strict=True
+            ):
+                below = (depth * len(table)).int().mul_(len(by_ray)).add_(column)
+                index = torch.cat([below, below + 1], 1)
+                sums += functional.embedding_bag(index, table.flatten(0, 1), mode="sum", per_sample_weights=weight)
+
+    def _taps(self, views: slice, bins: int) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """For groups of pixels, `[pixel, view]`: the ray below, its and the next one's weights, the depth in [0, 1)."""
+        angles, source_mm = np.array(self._rays.angles[views]), self._rays.source_to_centre_mm
+        along = self._tensor(np.stack([np.cos(angles), np.sin(angles)]) / self._pitch_mm)
+        away = self._tensor(np.stack([-np.sin(angles), np.cos(angles)]))
+        starts = torch.arange(len(angles), dtype=torch.int32, device=self._device) * bins
+        columns, weights, depths = [], [], []
+        for places in self._places.split(_PIXELS_AT_ONCE):
+            depth = places @ away
+            scale = source_mm / (depth + source_mm)
+            place = (places @ along).mul_(scale).sub_(self._first_mm / self._pitch_mm).clamp_(0, bins - 1.001)
+            weight = scale.square_() if self._filter else scale
+            upper = place.frac().mul_(weight)
+            columns.append(place.int().add_(starts))
+            weights.append(torch.cat([weight - upper, upper], 1))
+            depths.append(depth.div_(2 * self._radius_mm).add_(0.5).clamp_(0, 0.9999))
+        return columns, weights, depths
+
+    def finish(self) -> Tensor:
+        """The slices `[slice, row, column]`, on the CPU. Each slab's sums are released on the way."""
+        counts = [slab.sums.shape[1] for slab in self._slabs]
+        images = torch.from_numpy(np.zeros((sum(counts), *self._grid.shape), np.float32))
+        for part in images.split(counts):
+            part.numpy()[:, self.seen] = self._slabs.pop(0).sums.T.cpu().numpy()
+        return images
+
+
+def _band(weights: np.ndarray) -> tuple[slice, np.ndarray]:
+    """The rows that `[slice, row]` weights use, and their weights `[row, slice]`."""
+    used = np.flatnonzero(weights.any(0))
+    rows = slice(int(used[0]), int(used[-1]) + 1)
+    return rows, np.ascontiguousarray(weights[:, rows].T)

@@ -1,0 +1,151 @@
+"""Find the metal in a cone-beam scan and replace its rays.
+
+A trace moves across the rows as the source turns, so no row can be repaired alone. The metal is found in an FDK volume,
+the slices around it are repaired there, and those are projected along the cone into the trace.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..classical.metal import tissue_classes
+from ..detection.metal import bright_parts, solid_metal
+from ..record import SliceRecord
+from ..settings import METAL_METHODS
+from ..tasks.filler import PATIENT_RADIUS_MM
+from ..tasks.metal import virtual_rays
+from ..tasks.metal_rays import MetalRepair, body_outline
+from ..tasks.run import Run, hounsfield, slice_records
+from ..tasks.traced import Traced
+from ..tomo.completion import Completion
+from ..tomo.filters import EXACT
+from ..tomo.geometry import Grid
+from ..tomo.inpainting import bridge, taper
+from ..tomo.redundancy import TURN
+from ..tomo.resampling import Resampler, grow
+from .fdk import BackProjection
+from .geometry import between
+from .missing_rays import added_bins
+from .panel import Panel
+from .shadow import Shadow, thickened
+
+THINNEST_SLICE_MM = 1.0
+_MOST_PIXELS = 640
+_RIM_PIXELS = 5
+_METAL_SHARE = 0.3  # of a voxel, above which it keeps its uncorrected value
+
+
+def search_slices_mm(panel: Panel) -> tuple[np.ndarray, float]:
+    """Where the slices lie in which metal is sought, and their thickness."""
+    slice_mm = max(panel.cone.centre_row_mm, THINNEST_SLICE_MM)
+    return panel.cone.slices_mm(len(panel), slice_mm), slice_mm
+
+
+class MetalInCone:
+    """Works on a grid of its own that holds the whole patient. It reports each of its slices twice.
+
+    Attributes:
+        crossing: `[row, view, bin]`, true for the rays through metal; `None` if there is none.
+        records: Their indices count `z_mm`.
+    """
+
+    def __init__(self, run: Run, panel: Panel, pixel_mm: float) -> None:
+        self._run, self._panel, rays = run, panel, panel.cone.rays
+        self._method = run.settings.method_for(METAL_METHODS)
+        self.z_mm, self.slice_mm = search_slices_mm(panel)
+        reach_mm = max(PATIENT_RADIUS_MM, panel.radius_mm + 50) * panel.truncated
+        self._wide = Completion(rays, reach_mm, TURN).rays
+        width_mm = 2 * max(panel.radius_mm, min(reach_mm, 2 * panel.radius_mm)) + 4 * rays.centre_bin_mm
+        pixel_mm = max(min(pixel_mm, max(rays.centre_bin_mm, 1.0)), rays.centre_bin_mm / 2, width_mm / _MOST_PIXELS)
+        self._grid = Grid.square(2 * math.ceil(width_mm / pixel_mm / 2), pixel_mm)
+        # A truncated scan's rim can be bright, and is no metal.
+        field_mm = panel.radius_mm - _RIM_PIXELS * pixel_mm * panel.truncated
+        self._field = torch.from_numpy(self._grid.distance_mm() < field_mm)
+        self.crossing: np.ndarray | None = None
+        self.records: list[SliceRecord] = []
+
+    def replace(self, into: np.ndarray) -> None:
+        """Write the new rays into a copy of the panel's values."""
+        run, count = self._run, len(self.z_mm)
+        scan = self._reconstruct(self.z_mm, into)
+        candidates, self._metal = (torch.stack(masks) for masks in zip(*map(self._find, scan), strict=True))
+        if not candidates.any():
+            run.report([], 2 * count)
+            run.note("No metal was found, so no ray was replaced for it.")
+            return
+        shadow = Shadow(run, self._panel, self._grid, self.z_mm, self.slice_mm, candidates)
+        self.crossing, band = shadow.crossing, shadow.band
+        scan, metal, candidates = scan[band].clone(), self._metal[band], candidates[band]
+
+        def bridged() -> Tensor:
+            shadow.trace(metal)
+            shadow.fill(into)
+            return self._reconstruct(self.z_mm[band], into)
+
+        images = bridged()
+        if (tips := shadow.cast_by(candidates & ~grow(metal), metal, images)).any():
+            metal |= candidates & grow(tips)
+            images = bridged()
+        thick = thickened(metal)
+        indices = (band.start + thick.flatten(1).any(1).nonzero()[:, 0]).tolist()
+        run.report([], 2 * count - len(indices))
+        if run.learned:
+            self._repair(images, scan, thick, indices, band.start)
+            shadow.fill(into, images)
+            return
+        if self._method == "nmar":
+            shadow.fill(into, tissue_classes(images, metal, self._grid.pixel_mm), normalised=True)
+        self.records = slice_records(indices, "metal", self._method)
+        run.report([], len(indices))
+
+    def found(self, output: Grid, z_mm: np.ndarray, slice_mm: float) -> dict[int, Tensor]:
+        """The metal in other slices, for those that hold any."""
+        to_output, masks = Resampler(self._grid, output, self._metal.device).there, {}
+        for index, weights in enumerate(torch.from_numpy(between(z_mm, self.z_mm, slice_mm))):
+            if (parts := self._metal[weights > 0]).any():
+                masks[index] = (
+                    to_output(torch.tensordot(weights[weights > 0], parts.float(), 1)[None])[0] > _METAL_SHARE
+                )
+        return masks
+
+    def _find(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """What may be metal in a slice, and the solid part of that."""
+        hu, given = hounsfield(image * self._field), self._run.settings.threshold_hu
+        parts = bright_parts(hu) if given is None else hu >= given
+        return torch.from_numpy(parts), torch.from_numpy(solid_metal(hu, parts) if given is None else parts)
+
+    def _reconstruct(self, z_mm: np.ndarray, values: np.ndarray) -> Tensor:
+        run, panel, wide = self._run, self._panel, self._wide
+        fdk = BackProjection(self._grid, z_mm, self.slice_mm, wide, panel.heights_mm, run.settings.filter, run.device)
+        sides = added_bins(panel.cone.rays, wide)
+        for views in panel.blocks(wide):
+            given, known = (functional.pad(part, sides) for part in panel.views(views, run.device, values))
+            fdk.add(taper(given, known, wide) if panel.truncated else bridge(given, known), views)
+            run.report([], 0)
+        return fdk.finish()
+
+    def _repair(self, images: Tensor, scan: Tensor, metal: Tensor, indices: list[int], first: int) -> None:
+        """Improve `images`, whose trace was bridged, in the slices that hold metal. `first` is their first index."""
+        run, grid = self._run, self._grid
+        sample = [index - first for index in indices[:: max(1, len(indices) // 4)]]
+        repair = MetalRepair(run, grid, body_outline(images[sample]), metal.any(0).numpy())
+        projector = run.projector(grid, virtual_rays(grid))
+        for batch in run.batches(indices, self.z_mm, grid, repair.searcher):
+            rows = [index - first for index in batch]
+            bridged, uncorrected, mask = (part[rows].to(run.device) for part in (images, scan, metal))
+            traced = Traced(projector, EXACT, bridged, projector.project(bridged), mask)
+            # The slice gets back what its own trace held, but not the streaks that metal in other slices casts on it.
+            excess = projector.project(uncorrected - bridged)
+            excess -= traced.bridge(excess)
+            traced.scan, traced.rays = bridged + projector.fbp(excess, EXACT), traced.rays + excess
+            repaired = repair(traced, batch)
+            images[rows] = repaired.images.cpu()
+            self.records += repaired.records
+            run.report([], len(batch))
+        # Each slice errs in its own way, and its neighbours have often lost other rays.
+        own = torch.tensor(indices) - first
+        below, above = (own - 1).clamp(min=0), (own + 1).clamp(max=len(images) - 1)
+        images[own] = images[own].mul_(2).add_(images[below]).add_(images[above]).div_(4)

@@ -1,0 +1,142 @@
+"""Correct and reconstruct cone-beam projections."""
+
+from __future__ import annotations
+
+import math
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..errors import LsrError
+from ..progress import Progress, silent
+from ..record import Record
+from ..result import Result
+from ..settings import Settings
+from ..tasks.run import Run, percent
+from ..tasks.sinogram import SIZES
+from ..tomo.geometry import Grid
+from ..volumes.checks import check_memory, check_shape
+from ..volumes.volume import Volume
+from .fdk import BackProjection
+from .geometry import ConeGeometry
+from .metal import MetalInCone, search_slices_mm
+from .missing_rays import MissingRays, added_bins, by_slice, row_groups
+from .panel import Panel
+
+WIDEST_CONE_DEG = 6.0
+_MAP_PIXEL_MM = 2.0
+
+
+def correct_projections(
+    projections: np.ndarray,
+    geometry: ConeGeometry,
+    settings: Settings,
+    *,
+    size: int,
+    measured: np.ndarray | None = None,
+    keep_sinogram: bool = False,
+    progress: Progress = silent,
+) -> Result:
+    """Complete projections and reconstruct them by FDK in HU, on `size` x `size` pixels over `settings.fov_mm`.
+
+    The slices cover what the detector sees at the axis, and the source's plane lies at z = 0.
+
+    Args:
+        projections: `[row, view, bin]` of line integrals, which may be mapped from a file.
+        settings: With `metal`, the rays through metal are found and replaced.
+        measured: True for the rays to keep; of the projections' shape, or one row's.
+        keep_sinogram: Return the completed projections as well. Large ones are mapped from a temporary file.
+    """
+    began = time.perf_counter()
+    if not SIZES[0] <= size <= SIZES[1]:
+        raise LsrError(f"The image would be {size} pixels wide. Give a size from {SIZES[0]} to {SIZES[1]}.")
+    panel, grid = Panel(projections, measured, geometry), Grid.square(size, settings.fov_mm / size)
+    count = max(1, round(len(panel) * geometry.centre_row_mm / geometry.slice_mm))
+    check_shape((count, size, size))
+    check_memory(4 * count * size**2)
+    z_mm = geometry.slices_mm(len(panel), geometry.slice_mm)
+    guides = len(row_groups(panel))
+    run = Run(Record(settings=settings), progress, 2 * guides + 2 * len(search_slices_mm(panel)[0]) * settings.metal)
+
+    values, metal = panel.copy() if keep_sinogram or settings.metal else panel.values, None
+    if settings.metal:
+        metal = MetalInCone(run, panel, grid.pixel_mm[0])
+        metal.replace(values)
+        run.record.slices += by_slice(metal.records, metal.z_mm, z_mm)
+    missing = MissingRays(run, panel, values)
+    run.record.slices += by_slice(missing.records, missing.heights_mm, z_mm)
+
+    sums = _Sums(run, panel, missing, metal, grid, z_mm)
+    blocks, before = list(panel.blocks(missing.rays)), added_bins(geometry.rays, missing.rays)[0]
+    for number, views in enumerate(blocks):
+        rays, known = missing.views(views)
+        sums.add(rays, known, views)
+        if keep_sinogram and views.start < projections.shape[1]:
+            bins = slice(before, before + geometry.rays.bins)
+            panel.write(values, (slice(None), views), rays[..., bins], ~known[..., bins])
+        run.report([], guides * (number + 1) // len(blocks) - guides * number // len(blocks))
+    voxels, generated = sums.finish()
+
+    if (widest := math.degrees(math.atan(abs(z_mm).max() / geometry.rays.source_to_centre_mm))) > WIDEST_CONE_DEG:
+        limit_mm = geometry.rays.source_to_centre_mm * math.tan(math.radians(WIDEST_CONE_DEG))
+        run.note(f"The cone reaches {widest:.0f} degrees. Slices beyond z = ±{limit_mm:.0f} mm are less exact.")
+    run.record.slices.sort(key=lambda entry: entry.index)
+    run.record.seconds = time.perf_counter() - began
+    volume, share = (Volume.from_array(part, (*grid.pixel_mm, geometry.slice_mm)) for part in (voxels, generated))
+    volume.affine[2, 3] = share.affine[2, 3] = z_mm[0]
+    return Result(volume=volume, generated=share, record=run.record, sinogram=values if keep_sinogram else None)
+
+
+class _Sums:
+    """What one pass over the completed views adds up: the slices, the generated share, and the metal to put back."""
+
+    def __init__(
+        self, run: Run, panel: Panel, missing: MissingRays, metal: MetalInCone | None, grid: Grid, z_mm: np.ndarray
+    ) -> None:
+        self._run, self._panel, self._grid = run, panel, grid
+        self._sides, cone, heights_mm = added_bins(panel.cone.rays, missing.rays), panel.cone, panel.heights_mm
+
+        def back_projection(grid: Grid, z_mm: np.ndarray, heights_mm: np.ndarray, filter: str | None) -> BackProjection:
+            return BackProjection(grid, z_mm, cone.slice_mm, missing.rays, heights_mm, filter, run.device)
+
+        self._images = back_projection(grid, z_mm, heights_mm, run.settings.filter)
+        pixels = min(grid.shape[0], math.ceil(grid.size_mm[0] / _MAP_PIXEL_MM))
+        # Rays that pass above or below the panel are repeats of its last row, so they count as generated.
+        beyond_mm = np.concatenate(
+            [[heights_mm[0] - cone.centre_row_mm], heights_mm, [heights_mm[-1] + cone.centre_row_mm]]
+        )
+        self._lost = back_projection(Grid.square(pixels, grid.size_mm[0] / pixels), z_mm, beyond_mm, None)
+        self._crossing = metal.crossing if metal else None
+        self._metal = metal.found(grid, z_mm, cone.slice_mm) if metal else {}
+        if self._metal:
+            self._removed = back_projection(grid, z_mm[list(self._metal)], heights_mm, run.settings.filter)
+
+    def add(self, rays: Tensor, known: Tensor, views: slice) -> None:
+        self._images.add(rays, views)
+        if self._crossing is not None and views.start < self._crossing.shape[1]:
+            trace = functional.pad(self._run.tensor(self._crossing[:, views]), self._sides) & known
+            original = functional.pad(self._panel.views(views, self._run.device)[0], self._sides)
+            if self._metal:
+                self._removed.add((original - rays) * trace, views)
+            known = known & ~trace
+        self._lost.add(functional.pad((~known).float(), (0, 0, 0, 0, 1, 1), value=1), views)
+
+    def finish(self) -> tuple[np.ndarray, np.ndarray]:
+        """The slices in HU, and the generated percentage."""
+        images, lost, seen = self._images.finish(), self._lost.finish(), torch.from_numpy(self._images.seen)
+
+        def enlarged(plane: Tensor) -> Tensor:
+            return functional.interpolate(plane[None, None].float(), self._grid.shape, mode="bilinear")[0, 0]
+
+        generated = np.empty(images.shape, np.uint8)
+        scale = seen / enlarged(torch.from_numpy(self._lost.seen)).clamp(min=1e-3)
+        for index, share in enumerate(lost):
+            generated[index] = percent(enlarged(share) * scale)
+        if self._metal:
+            for (index, metal), removed in zip(self._metal.items(), self._removed.finish(), strict=True):
+                images[index] += removed * metal
+                generated[index][metal.numpy()] = 0
+        return images.sub_(1).mul_(1000).numpy(), generated

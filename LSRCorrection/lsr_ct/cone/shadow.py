@@ -1,0 +1,129 @@
+"""The shadow that metal casts on the panel: its trace, and the rays that replace it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..classical.metal import PEDESTAL_MM
+from ..tasks.run import Run
+from ..tomo.geometry import Grid
+from ..tomo.resampling import grow
+from ..tomo.trace import metal_trace
+from .fdk import BackProjection
+from .forward import ForwardProjection
+from .inpainting import bridge_shadow
+from .panel import Panel, scratch
+
+_DENSEST_TISSUE = 1.3
+_LEAST_EXCESS = 1.5  # how much more than its surroundings thin metal attenuates, relative to water
+
+
+def thickened(metal: Tensor) -> Tensor:
+    """One slice more to either side, since a threshold misses the voxels that metal fills only in part."""
+    thick = metal.clone()
+    thick[1:] |= metal[:-1]
+    thick[:-1] |= metal[1:]
+    return thick
+
+
+class Shadow:
+    """Works on the rows and columns that the metal's shadow can touch.
+
+    Args:
+        candidates: What may be metal, in the slices at `z_mm`.
+
+    Attributes:
+        band: The slices that the rays of those rows cross. The methods take images and masks of these alone.
+        crossing: `[row, view, bin]`, true for the rays through the metal that was last traced.
+    """
+
+    def __init__(
+        self, run: Run, panel: Panel, grid: Grid, z_mm: np.ndarray, slice_mm: float, candidates: Tensor
+    ) -> None:
+        self._run, self._panel, self._grid, self._slice_mm, rays = run, panel, grid, slice_mm, panel.cone.rays
+        self._pitch_mm = panel.cone.centre_row_mm, rays.centre_bin_mm
+        anywhere = grow(candidates.any(0)[None], 3)
+        self._columns = grow(metal_trace(anywhere.to(run.device), run.projector(grid, rays)), 2)[0]
+        sides = np.array([-1, 1])
+        ends_mm = z_mm[candidates.flatten(1).any(1).numpy()][[0, -1]] + 4 * sides * slice_mm
+        far = min(grid.distance_mm()[anywhere[0].numpy()].max() / rays.source_to_centre_mm, 0.9)
+        heights_mm = np.outer(ends_mm, 1 / (1 + sides * far))
+        self._rows = _around(panel.heights_mm, heights_mm)
+        self.band = _around(z_mm, np.outer(heights_mm, 1 + sides * grid.size_mm[0] / 2 / rays.source_to_centre_mm))
+        self._z_mm, self._heights_mm = z_mm[self.band], panel.heights_mm[self._rows]
+        self.crossing = scratch(panel.values.shape, bool)
+
+    def trace(self, metal: Tensor) -> None:
+        through_metal = self._through(metal)
+        for views in self._panel.blocks(self._panel.cone.rays):
+            self.crossing[self._rows, views] = self._crosses(through_metal, views).cpu().numpy()
+            self._run.report([], 0)
+
+    def fill(self, into: np.ndarray, prior: Tensor | None = None, *, normalised: bool = False) -> None:
+        """Interpolate across the trace: the rays, or their difference from those of `prior`, or the quotient."""
+        project = None if prior is None else self._forward(prior)
+        for views in self._panel.blocks(self._panel.cone.rays):
+            (given, known), trace = self._read(views), self._run.tensor(self.crossing[self._rows, views])
+            trusted = known & ~trace
+            expected = project(views, _bridged_columns(trace, known)) if project else torch.zeros_like(given)
+            if normalised:
+                expected = expected.clamp_(min=0) + PEDESTAL_MM
+                rays = bridge_shadow((given + PEDESTAL_MM) / expected, trusted, self._pitch_mm) * expected - PEDESTAL_MM
+            else:
+                rays = expected + bridge_shadow(given - expected, trusted, self._pitch_mm)
+            self._panel.write(into, (self._rows, views), rays, trace & known)
+
+    def cast_by(self, doubtful: Tensor, solid: Tensor, images: Tensor) -> Tensor:
+        """The thin bright parts that the rays beside the solid metal see. Those see a screw's tip, and no streak.
+
+        `images` were reconstructed without the rays through the solid metal.
+        """
+        if not doubtful.any():
+            return doubtful
+        rays = self._panel.cone.rays
+        through_solid, through_any = self._through(solid), self._through(solid | doubtful)
+        through_tissue, through_doubtful = self._forward(images.clamp(max=_DENSEST_TISSUE)), self._forward(doubtful)
+        shadow, path = (
+            BackProjection(self._grid, self._z_mm, self._slice_mm, rays, self._heights_mm, None, self._run.device)
+            for _ in range(2)
+        )
+        for views in list(self._panel.blocks(rays))[::3]:
+            (given, known), trace = self._read(views), self._crosses(through_any, views)
+            excess = given - through_tissue(views, _bridged_columns(trace, known))
+            excess -= bridge_shadow(excess, known & ~trace, self._pitch_mm)
+            beside = known & ~self._crosses(through_solid, views)
+            shadow.add(excess * beside, views)
+            path.add(through_doubtful(views, self._columns[views]) * beside, views)
+        return doubtful & (shadow.finish() > _LEAST_EXCESS * path.finish().clamp_(min=0.05))
+
+    def _read(self, views: slice) -> tuple[Tensor, Tensor]:
+        self._run.report([], 0)
+        given, known = self._panel.views(views, self._run.device)
+        return given[self._rows], known[self._rows]
+
+    def _forward(self, images: Tensor) -> ForwardProjection:
+        images = images.to(self._run.device)
+        return ForwardProjection(images, self._grid, self._z_mm, self._panel.cone.rays, self._heights_mm)
+
+    def _through(self, metal: Tensor) -> ForwardProjection:
+        return self._forward(thickened(metal) | grow(metal))
+
+    def _crosses(self, through_metal: ForwardProjection, views: slice) -> Tensor:
+        return through_metal(views, self._columns[views]) > 0.5 * self._grid.pixel_mm[0]
+
+
+def _around(places: np.ndarray, wanted: np.ndarray) -> slice:
+    """The ascending places that enclose all the wanted ones."""
+    first, last = np.searchsorted(places, [wanted.min(), wanted.max()]).tolist()
+    return slice(max(first - 1, 0), last + 1)
+
+
+def _bridged_columns(trace: Tensor, known: Tensor) -> Tensor:
+    """`[view, bin]`: the trace and the first trusted ray to either side of it, which may lie beyond dead pixels."""
+    columns, dead = trace.any(0), ~known.all(0)
+    while True:
+        wider = functional.max_pool1d(columns[None].float(), 3, 1, 1)[0] > 0
+        if not (wider & dead & ~columns).any():
+            return wider
+        columns = columns | wider & dead
