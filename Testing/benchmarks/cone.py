@@ -1,6 +1,6 @@
 """Measure cone-beam correction on real anatomy, projected by RTK (`pip install itk-rtk`).
 
-    python Testing/benchmarks/cone.py CT_FOLDER WORK_FOLDER [truncation slabs angles metal speed]
+    python Testing/benchmarks/cone.py CT_FOLDER WORK_FOLDER [reference truncation slabs angles metal speed]
 
 WORK_FOLDER keeps RTK's projections for the next run, and receives pictures.
 """
@@ -49,34 +49,50 @@ def anatomy(path, slices=slice(None), repeats=6):
     return np.pad(voxels, [(repeats, repeats), (0, 0), (0, 0)], "edge"), image.GetSpacing()[::-1]
 
 
+def rtk_image(array, steps, middle):
+    import itk
+
+    made = itk.image_from_array(np.ascontiguousarray(array, np.float32))
+    made.SetSpacing(steps)
+    made.SetOrigin([at + centred(n, mm)[0] for at, n, mm in zip(middle, array.shape[::-1], steps, strict=True)])
+    return made
+
+
+def rtk_apply(name, cone, first, second):
+    """Run one of RTK's filters. RTK turns about its y, so its arrays have their first two axes exchanged."""
+    import itk
+    from itk import RTK
+
+    orbit = RTK.ThreeDCircularProjectionGeometry.New()
+    for angle in np.degrees(cone.rays.angles):
+        orbit.AddProjection(SOURCE_MM, DETECTOR_MM, angle, cone.rays.offset_mm, cone.row_offset_mm)
+    kind = type(first) if name.startswith("FDK") else (type(first), type(first))
+    step = getattr(RTK, name)[kind].New(Geometry=orbit)
+    step.SetInput(0, first)
+    step.SetInput(1, second)
+    step.Update()
+    return itk.array_from_image(step.GetOutput()).transpose(1, 0, 2).copy()
+
+
+def rtk_panel(paths_mm, cone):
+    return rtk_image(paths_mm.transpose(1, 0, 2), [cone.rays.bin_mm, cone.row_mm, 1], [0, 0, 0])
+
+
+def rtk_volume(voxels, spacing, middle_mm):
+    return rtk_image(voxels.transpose(1, 0, 2), [spacing[2], spacing[0], spacing[1]], [0, middle_mm, 0])
+
+
 def project(cache, voxels, spacing, cone, rows, middle_mm=0.0):
-    """`[row, view, bin]` in mm by RTK's Joseph projector, which turns about its y."""
+    """`[row, view, bin]` in mm, by RTK's Joseph projector."""
     if not cache.exists():
-        import itk
-        from itk import RTK
-
-        def image(array, steps, middle):
-            made = itk.image_from_array(np.ascontiguousarray(array, np.float32))
-            made.SetSpacing(steps)
-            made.SetOrigin([at + centred(n, mm)[0] for at, n, mm in zip(middle, array.shape[::-1], steps, strict=True)])
-            return made
-
-        rays, orbit = cone.rays, RTK.ThreeDCircularProjectionGeometry.New()
-        for angle in np.degrees(rays.angles):
-            orbit.AddProjection(SOURCE_MM, DETECTOR_MM, angle, rays.offset_mm, cone.row_offset_mm)
-        volume = image(voxels.transpose(1, 0, 2), [spacing[2], spacing[0], spacing[1]], [0, middle_mm, 0])
-        blank = image(np.zeros((len(rays.angles), rows, rays.bins)), [rays.bin_mm, cone.row_mm, 1], [0, 0, 0])
-        joseph = RTK.JosephForwardProjectionImageFilter[type(volume), type(volume)].New(Geometry=orbit)
-        joseph.SetInput(0, blank)
-        joseph.SetInput(1, volume)
-        joseph.Update()
-        np.save(cache, itk.array_from_image(joseph.GetOutput()).transpose(1, 0, 2).copy())
+        blank, volume = rtk_panel(np.zeros((rows, *cone.rays.shape)), cone), rtk_volume(voxels, spacing, middle_mm)
+        np.save(cache, rtk_apply("JosephForwardProjectionImageFilter", cone, blank, volume))
     return np.load(cache)
 
 
-def fdk(paths_mm, cone, grid=GRID):
+def fdk(paths_mm, cone, grid=GRID, filter="shepp-logan"):
     z_mm, heights_mm = cone.slices_mm(len(paths_mm), cone.slice_mm), cone.heights_mm(len(paths_mm))
-    sums = BackProjection(grid, z_mm, cone.slice_mm, cone.rays, heights_mm, "shepp-logan", torch.device("cpu"))
+    sums = BackProjection(grid, z_mm, cone.slice_mm, cone.rays, heights_mm, filter, torch.device("cpu"))
     for first in range(0, len(cone.rays.angles), 12):
         sums.add(torch.as_tensor(paths_mm[:, first : first + 12], dtype=torch.float32), slice(first, first + 12))
     return (sums.finish().numpy() - 1) * 1000
@@ -121,6 +137,16 @@ def truncation(ct, work):
     paths_mm = project(work / "trunk.npy", *trunk(ct), scanner(), 32)
     compare_truncated("trunk", paths_mm, scanner(), work, half=8)
     compare_truncated("trunk-225-degrees", paths_mm[:, :225], scanner(arc_deg=225), work, half=8)
+
+
+def reference(ct, work):
+    """Our FDK against RTK's, on the untruncated trunk at a cone angle of 6 degrees."""
+    cone = scanner(height_mm=(height_mm := SOURCE_MM * np.tan(np.radians(6))))
+    paths_mm = project(work / "trunk-6.npy", *trunk(ct), cone, 32, height_mm)
+    blank = rtk_volume(np.zeros((6, *GRID.shape)), (3.0, 2.0, 2.0), height_mm)
+    theirs = rtk_apply("FDKConeBeamReconstructionFilter", cone, blank, rtk_panel(paths_mm, cone)) * 1000 - 1000
+    difference = (fdk(paths_mm, cone, filter="ram-lak")[13:19] - theirs)[:, INSIDE]
+    print(f"against RTK's FDK: mean {difference.mean():.2f}, mean absolute {abs(difference).mean():.2f}", flush=True)
 
 
 def slabs(ct, work):
@@ -205,7 +231,7 @@ def speed(ct, work):
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (truncation, slabs, angles, metal, speed)}
+    studies = {study.__name__: study for study in (reference, truncation, slabs, angles, metal, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ct", type=Path)
     parser.add_argument("work", type=Path)

@@ -9,7 +9,7 @@ import SimpleITK as sitk
 import torch
 from hypothesis import given, settings, strategies
 from lsr_ct.cli.main import main
-from lsr_ct.cone import panel
+from lsr_ct.cone import fdk, panel
 from lsr_ct.cone.forward import ForwardProjection
 from lsr_ct.cone.geometry import ConeGeometry, between
 from lsr_ct.cone.inpainting import bridge_shadow
@@ -86,16 +86,27 @@ UNEVEN = tuple(np.random.default_rng(0).permutation(np.radians(np.arange(0, 360,
         pytest.param(scanner(bins=44, offset_mm=84), id="offset detector"),
         pytest.param(scanner(bins=44, offset_mm=-84, row_offset_mm=12, slice_mm=2.0), id="other offsets"),
         pytest.param(scanner(UNEVEN), id="uneven angles in any order"),
-        pytest.param(scanner(bins=216, bin_mm=2.0, slice_mm=5.0), id="bins and rows finer than voxels"),
+        pytest.param(
+            scanner(bins=216, bin_mm=2.0, row_mm=2.0, row_offset_mm=14, slice_mm=3.0),
+            id="bins and rows finer than voxels",
+        ),
     ],
 )
 def test_fdk_puts_the_right_values_in_the_right_places(cone):
-    result = correct(scan(HEAD, cone), cone)
+    result = correct(scan(HEAD, cone, 28 if cone.row_mm > 2 else 64), cone)
     hu, flat = truth(HEAD, result.volume)
     errors = abs(result.volume.voxels - hu)
     for value in (-300, 0, 500):
         assert errors[flat & (abs(hu - value) < 1)].mean() < (8 if value == 0 else 20)
     assert not result.record.slices
+
+
+def test_layers_of_depth_draw_no_rings(monkeypatch):
+    cone = scanner()
+    projections = scan(HEAD, cone)
+    usual = correct(projections, cone).volume.voxels
+    monkeypatch.setattr(fdk, "layer_count", lambda *_: 100)
+    assert abs(usual - correct(projections, cone).volume.voxels)[18:24].mean() < 0.25
 
 
 def test_rays_past_the_last_row_count_as_generated():

@@ -1,8 +1,8 @@
 """Cone-beam back projection, and with it the reconstruction of Feldkamp, Davis and Kress (JOSA A 1984).
 
 All voxels of one pixel meet the detector in the same bins, and all pixels at one depth in the same rows. So each view
-is first resampled from rows to slices once for each thin layer of depth. Back projection then adds whole columns of
-slices from that table, which `embedding_bag` does many times faster than a look-up for each voxel.
+is first resampled from rows to slices once for each thin layer of depth. Back projection then interpolates whole columns
+of slices from that table, which `embedding_bag` does many times faster than a look-up for each voxel.
 """
 
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from .geometry import between, layer_count, tilt_cosines
 
 _SLAB = 32  # slices that share their layers
 _PIXELS_AT_ONCE = 1 << 14
+_ROWS_A_SLICE = 1.25
 _BINS_A_PIXEL = 4 / 3  # finer bins are merged: they would add noise and no detail
 
 
@@ -36,7 +37,7 @@ class BackProjection:
     Args:
         z_mm: The slices, which are `slice_mm` thick.
         heights_mm: The rows. Beyond the first and the last, those are repeated.
-        filter: With a filter the sum is FDK. Without, it is the mean of the values over each voxel's rays.
+        filter: With a filter the sum is FDK. Without, it is the mean over the rays through each voxel's centre.
     """
 
     def __init__(
@@ -70,15 +71,18 @@ class BackProjection:
         self._first_mm = first_mm + skipped * self._pitch_mm
         self._bins = slice(skipped, skipped + int((reach_mm - self._first_mm) / self._pitch_mm) + 1)
 
+        merged_mm, merge = _merged_rows(heights_mm, slice_mm)
         detail_mm = max(slice_mm, np.diff(heights_mm).max(initial=0))
-        layers = []
+        layers, thickness_mm = [], slice_mm if filter else 0
         for slab_mm in np.split(z_mm, range(_SLAB, len(z_mm), _SLAB)):
             count = layer_count(slab_mm, detail_mm, self._radius_mm, rays)
-            scales = source_mm / (source_mm + centred(count, 2 * self._radius_mm / count))
-            layers.append([_band(between(slab_mm * scale, heights_mm, slice_mm * scale)) for scale in scales])
+            scales = source_mm / (source_mm + centred(count + 1, 2 * self._radius_mm / count))
+            layers.append([_band(between(slab_mm * scale, merged_mm, thickness_mm * scale)) for scale in scales])
         first = min(rows.start for slab in layers for rows, _ in slab)
-        self._rows = slice(first, max(rows.stop for slab in layers for rows, _ in slab))
-        self._tilts = self._tensor(tilt_cosines(rays, heights_mm[self._rows]))
+        used = slice(first, max(rows.stop for slab in layers for rows, _ in slab))
+        self._rows, merge = _band(merge[used])
+        self._merge = self._tensor(merge.T) if len(merged_mm) < len(heights_mm) else None
+        self._tilts = self._tensor(tilt_cosines(rays, merged_mm[used]))
         self._slabs = [
             _Slab(
                 [(slice(rows.start - first, rows.stop - first), self._tensor(weights)) for rows, weights in slab],
@@ -92,9 +96,9 @@ class BackProjection:
 
     def add(self, projections: Tensor, views: slice) -> None:
         """Add every row of some views, in mm of water."""
-        rows = functional.pad(projections[self._rows] * self._weights[views], self._padding)
-        if self._filter:
-            rows[..., self._padding[0] : -self._padding[1]] *= self._tilts
+        rows = projections[self._rows]
+        rows = (rows if self._merge is None else torch.tensordot(self._merge, rows, 1)) * self._weights[views]
+        rows = functional.pad(rows * self._tilts if self._filter else rows, self._padding)
         rows = functional.avg_pool1d(rows, self._group) if self._group > 1 else rows
         rows = (ramp_filter(rows, self._pitch_mm, self._filter) if self._filter else rows)[..., self._bins]
         bins, by_ray = rows.shape[2], rows.flatten(1).T
@@ -106,9 +110,12 @@ class BackProjection:
             for sums, column, weight, depth in zip(
                 slab.sums.split(_PIXELS_AT_ONCE), columns, weights, depths, strict=True
             ):
-                below = (depth * len(table)).int().mul_(len(by_ray)).add_(column)
-                index = torch.cat([below, below + 1], 1)
-                sums += functional.embedding_bag(index, table.flatten(0, 1), mode="sum", per_sample_weights=weight)
+                # The nearest layer alone would draw rings.
+                place = depth * (len(table) - 1)
+                near, of_far = place.int().mul_(len(by_ray)).add_(column), weight * place.frac_().repeat(1, 2)
+                index = torch.cat([near, near + 1, near + len(by_ray), near + (len(by_ray) + 1)], 1)
+                shares = torch.cat([weight - of_far, of_far], 1)
+                sums += functional.embedding_bag(index, table.flatten(0, 1), mode="sum", per_sample_weights=shares)
 
     def _taps(self, views: slice, bins: int) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """For groups of pixels, `[pixel, view]`: the ray below, its and the next one's weights, the depth in [0, 1)."""
@@ -135,6 +142,17 @@ class BackProjection:
         for part in images.split(counts):
             part.numpy()[:, self.seen] = self._slabs.pop(0).sums.T.cpu().numpy()
         return images
+
+
+def _merged_rows(heights_mm: np.ndarray, slice_mm: float) -> tuple[np.ndarray, np.ndarray]:
+    """Fewer rows, if they are far finer than the slices: their heights and `[merged, row]` weights. The ends stay."""
+    count = int(np.ptp(heights_mm) / slice_mm * _ROWS_A_SLICE) + 2
+    if 1.5 * count > len(heights_mm):
+        return heights_mm, np.eye(len(heights_mm), dtype=np.float32)
+    merged_mm = np.linspace(heights_mm[0], heights_mm[-1], count)
+    weights = between(merged_mm, heights_mm, merged_mm[1] - merged_mm[0])
+    weights[[0, -1]] = between(merged_mm[[0, -1]], heights_mm)
+    return merged_mm, weights
 
 
 def _band(weights: np.ndarray) -> tuple[slice, np.ndarray]:
