@@ -17,6 +17,7 @@ from pathlib import Path
 from lsr_ct.errors import LsrError
 from lsr_ct.files.failures import OUT_OF_MEMORY
 from lsr_ct.settings import Settings
+from lsr_ct.threads import wait_briefly
 
 from .exchange import Exchange
 
@@ -24,6 +25,7 @@ from .exchange import Exchange
 def main(arguments: Sequence[str]) -> int:
     """`job FOLDER` serves one request; `command ...` is the `lsr` command."""
     faulthandler.enable()
+    wait_briefly()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a Slicer started in the background ignores it
     watcher = threading.Thread(target=_stop_with_slicer, daemon=True)
     if arguments[0] == "command":

@@ -1,1 +1,47 @@
-"""Remove metal and truncation artifacts from CT by latent space reconstruction."""
+"""Remove metal and truncation artifacts from CT by latent space reconstruction.
+
+The names below load on first use, so that importing the package loads neither torch nor SimpleITK.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import LsrError as LsrError
+from .record import Record as Record
+from .settings import Settings as Settings
+from .version import VERSION
+
+if TYPE_CHECKING:
+    from .api import correct_metal as correct_metal
+    from .api import correct_truncation as correct_truncation
+    from .cone.geometry import ConeGeometry as ConeGeometry
+    from .cone.projections import correct_projections as correct_projections
+    from .result import Result as Result
+    from .tasks.sinogram import correct_sinogram as correct_sinogram
+    from .tomo.backends import make_projector as make_projector
+    from .tomo.geometry import Grid as Grid
+    from .tomo.geometry import Rays as Rays
+    from .tomo.scan import ScanGeometry as ScanGeometry
+    from .volumes.volume import Volume as Volume
+
+__version__ = VERSION
+
+_MODULES = {
+    "correct_metal": "api",
+    "correct_truncation": "api",
+    "ConeGeometry": "cone.geometry",
+    "correct_projections": "cone.projections",
+    "Result": "result",
+    "correct_sinogram": "tasks.sinogram",
+    "make_projector": "tomo.backends",
+    "Grid": "tomo.geometry",
+    "Rays": "tomo.geometry",
+    "ScanGeometry": "tomo.scan",
+    "Volume": "volumes.volume",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)

@@ -48,11 +48,11 @@ def correct(
         from .tasks.run import Run
         from .tasks.truncation import correct_truncation
 
-        field = find_field(stack, settings.fom_radius_mm, settings.fom_centre_mm) if settings.truncation else None
+        field = find_field(stack, settings.fom_radius_mm, settings.fom_centre_mm)
         run = Run(record, progress, len(with_metal) + len(chosen) * settings.truncation)
         if with_metal:
-            volume, generated = correct_metal(run, stack, finder, with_metal)
-        if field:
+            volume, generated = correct_metal(run, stack, field, finder, with_metal)
+        if settings.truncation:
             record.found |= {"fom_radius_mm": field.radius_mm, "fom_centre_mm": list(stack.to_patient(field.centre))}
             extension = correct_truncation(run, stack.holding(volume), field)
             extension.add_generated(generated)

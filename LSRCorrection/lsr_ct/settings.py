@@ -109,7 +109,9 @@ class Settings:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Settings:
         """Read the stored form. A missing key takes its default."""
-        values = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
+        }
         if values.pop("version", SETTINGS_VERSION) > SETTINGS_VERSION:
             raise LsrError("These settings were saved by a newer release. Update LSR to open them.")
         if unknown := values.keys() - {field.name for field in dataclasses.fields(cls)}:

@@ -8,7 +8,9 @@ from PIL import Image
 def test_the_demo_corrects_its_sample_and_draws_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["demo"]) == 0
-    before, after = map(int, re.search(r"(\d+) HU before, (\d+) HU after", capsys.readouterr().out).groups())
+    output = capsys.readouterr().out
+    assert "does not fit" not in output
+    before, after = map(int, re.search(r"(\d+) HU before, (\d+) HU after", output).groups())
     assert after < before / 3
     sample, corrected = (read_volume(f"lsr-demo/{name}.nrrd").voxels for name in ("sample", "corrected"))
     assert corrected.shape[1] > sample.shape[1]

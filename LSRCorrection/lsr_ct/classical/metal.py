@@ -23,13 +23,13 @@ def nmar(sinogram: torch.Tensor, measured: torch.Tensor, metal: torch.Tensor, pr
         measured: True for the rays that miss the metal.
         metal: `[slice, row, column]` on the projector's grid, true in the metal.
     """
-    tissues = _tissue_classes(projector.fbp(bridge(sinogram, measured)), metal, projector.grid.pixel_mm)
+    tissues = tissue_classes(projector.fbp(bridge(sinogram, measured)), metal, projector.grid.pixel_mm)
     expected = projector.project(tissues).clamp(min=0) + PEDESTAL_MM
     filled = bridge((sinogram + PEDESTAL_MM) / expected, measured) * expected - PEDESTAL_MM
     return torch.where(measured, sinogram, filled)
 
 
-def _tissue_classes(images: torch.Tensor, metal: torch.Tensor, pixel_mm: tuple[float, float]) -> torch.Tensor:
+def tissue_classes(images: torch.Tensor, metal: torch.Tensor, pixel_mm: tuple[float, float]) -> torch.Tensor:
     """Air as 0, soft tissue and the metal's place as 1, and bone as it is."""
     smooth = ndimage.gaussian_filter(images.cpu().numpy(), (0, *(SMOOTHING_MM / mm for mm in pixel_mm)))
     classes = np.where(smooth > BONE_ABOVE, smooth, smooth > AIR_BELOW)

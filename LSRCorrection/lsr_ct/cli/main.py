@@ -12,6 +12,7 @@ from types import FrameType
 from typing import NoReturn
 
 from ..files.failures import explain
+from ..threads import wait_briefly
 from ..version import VERSION
 from . import batch, demo, evaluate, simulate, sinogram, train, volume
 
@@ -62,6 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run() -> NoReturn:
     """Run as a process of its own."""
+    wait_briefly()
     signal.signal(signal.SIGTERM, terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A path that the console cannot show is no failure.

@@ -11,6 +11,8 @@ from ..tomo.geometry import Grid, centred
 from ..volumes.stack import Stack
 
 _SAMPLED_SLICES = 12
+_RINGS = 6
+_BLENDED, _FULL = 0.6, 0.85  # densities of a ring, as shares of the innermost
 _LEAST_ARC = 0.06  # the share of a circle that must be seen for it to count
 
 
@@ -49,7 +51,7 @@ def _from_padding(stack: Stack) -> Field:
     sample = stack.voxels[np.unique(np.linspace(0, stack.count - 1, _SAMPLED_SLICES).astype(int))]
     fill = stack.scale.padding
     if fill is not None:
-        scanned = ~stack.scale.is_padding(sample).all(0)
+        scanned = np.asarray(~stack.scale.is_padding(sample).all(0))
     else:
         corners = sample[:, [0, 0, -1, -1], [0, -1, 0, -1]]
         steady = corners[0, (corners == corners[0]).all(0) & (stack.scale.hu_of(corners[0]) < -900)]
@@ -62,7 +64,7 @@ def _from_padding(stack: Stack) -> Field:
     # Padding at the value of air also surrounds any round object in noise-free air. A field reaches the image's edge,
     # or ends more sharply than an object can.
     if field and (fill is not None or _reaches_the_edge(field, grid) or _ends_sharply(field, stack, sample)):
-        return field
+        return _without_dark_fringe(field, stack, sample)
     inscribed = Field(min(grid.size_mm) / 2)
     return rectangle if (scanned & (grid.distance_mm() > inscribed.radius_mm + 2)).any() else inscribed
 
@@ -118,8 +120,21 @@ def _reaches_the_edge(field: Field, grid: Grid) -> bool:
     return field.radius_mm > 0.96 * room_mm - max(grid.pixel_mm)
 
 
+def _rings(field: Field, stack: Stack, sample: np.ndarray) -> list[np.ndarray]:
+    """The density of the field's outermost pixels, in rings of half a pixel from the outside in."""
+    ring = (2 * (field.radius_mm - stack.grid.distance_mm(field.centre)) / max(stack.grid.pixel_mm) + 1e-3) // 1
+    return [(stack.scale.hu_of(sample[:, ring == k]) + 1000).clip(0) for k in range(_RINGS) if (ring == k).any()]
+
+
 def _ends_sharply(field: Field, stack: Stack, sample: np.ndarray) -> bool:
     """Whether the outermost pixels are as dense as those just within, and not all alike as a drawn disc's are."""
-    depth = (field.radius_mm - stack.grid.distance_mm(field.centre)) / max(stack.grid.pixel_mm)
-    rim, within = (stack.scale.hu_of(sample[:, (depth >= a) & (depth < b)]) + 1000 for a, b in ((0, 0.5), (2, 3)))
-    return bool(rim.mean() > 0.85 * within.mean() and rim.std() > 0)
+    rings = _rings(field, stack, sample)
+    outermost, within = (np.percentile(ring.clip(max=900), 99) for ring in (rings[0], rings[-1]))
+    return bool(outermost > _FULL * within and rings[0].std() > 0)
+
+
+def _without_dark_fringe(field: Field, stack: Stack, sample: np.ndarray) -> Field:
+    """Some scanners put a ring of air just inside their padding, and resampling blends the two."""
+    densities = np.array([ring.clip(max=900).mean() for ring in _rings(field, stack, sample)])
+    dark = int((densities >= _FULL * densities[-1]).argmax()) if densities[0] < _BLENDED * densities[-1] - 10 else 0
+    return Field(field.radius_mm - (dark + (dark > 0)) * max(stack.grid.pixel_mm) / 2, field.centre)

@@ -27,7 +27,7 @@ def bright_parts(hu: np.ndarray, threshold_hu: float = METAL_HU, peak_hu: float 
 
 
 def solid_metal(hu: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """Bright parts without their glow and their thin spurs.
+    """Bright parts without their glow, their thin spurs, and those far fainter than the brightest.
 
     Bright streaks are thinner than the metal that casts them. Thin metal on its own, such as a clip, is kept whole.
     """
@@ -36,8 +36,9 @@ def solid_metal(hu: np.ndarray, parts: np.ndarray) -> np.ndarray:
     for label, box in enumerate(ndimage.find_objects(labels), 1):
         part, values = labels[box] == label, hu[box]
         # An extended scale shows where the metal really ends. Dense metal may be darker in its middle.
-        bright = ndimage.binary_fill_holes(part & (values >= min(values[part].max() / 4, 6000))) & part
-        mask[box] |= _without_spurs(bright)
+        if (peak := values[part].max()) >= hu.max() / 4:
+            bright = ndimage.binary_dilation(ndimage.binary_fill_holes(part & (values >= 0.36 * peak))) & part
+            mask[box] |= _without_spurs(bright)
     return mask
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from ..tomo.geometry import Grid
 from .model_file import load_model
 
+TAUGHT_RANGE = -0.024, 4.071  # the encoder knows scans that run from -1024 to 3071 HU
+
 
 @dataclass(frozen=True)
 class Estimate:

@@ -45,7 +45,7 @@ def pixel_misfit(target: Tensor, weights: Tensor, block: int = 1) -> Misfit:
 
 
 def vagueness(where: Tensor) -> Misfit:
-    """Penalises values below air, and between air and fat. Where a prior is unsure it blurs the skin into such a haze."""
+    """Penalises values below air, and between air and fat. An unsure prior blurs the skin into such a haze."""
 
     def misfit(images: Tensor, rows: list[int]) -> Tensor:
         haze = images.clamp(0, 0.9) * (0.9 - images).clamp(0, 0.9) * where[rows]

@@ -69,7 +69,7 @@ class Extension:
     def is_cut(self, index: int) -> bool:
         """Whether the edge of the field runs through something as solid as a body."""
         solid = self._stack.scale.hu_of(self._stack.voxels[index][self._rim]) > -400
-        return bool(ndimage.uniform_filter1d(solid.astype(np.float32), self._rim_window, mode="wrap").max() > 0.95)
+        return bool(ndimage.uniform_filter1d(solid.astype(np.float32), self._rim_window, mode="wrap").max() > 0.8)
 
     @property
     def adds_room(self) -> bool:

@@ -23,7 +23,8 @@ def check_rays(values: np.ndarray, measured: np.ndarray) -> None:
         raise LsrError("Measured rays are infinite or not a number. Mark them as unmeasured in the mask.")
     if np.percentile(values[:: max(1, values.size // 10000)], 75) > _DARKEST_RAY or values.mean() < -0.1:
         raise LsrError(
-            f"Values from {values.min():.3g} to {values.max():.3g} are not line integrals. Give -log(I / I0), with no unit."
+            f"Values from {values.min():.3g} to {values.max():.3g} are not line integrals. "
+            "Give -log(I / I0), with no unit."
         )
 
 
@@ -56,6 +57,7 @@ class Measurement:
             views = np.flatnonzero(known.any(1))
             ends = thick[views, known[views].argmax(1)], thick[views, -1 - known[views, ::-1].argmax(1)]
             cut = max(cut, *(end.mean() for end in self._outer(ends)))
+        self.positions_mm = np.arange(len(self.values)) * geometry.slice_mm
         self.truncated = cut > 0.05
         self.radius_mm = float(abs(geometry.rays.distances_mm[solid]).max(initial=geometry.rays.centre_bin_mm * 8))
 

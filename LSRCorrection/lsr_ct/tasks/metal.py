@@ -2,17 +2,16 @@
 
 import numpy as np
 
+from ..detection.field import Field
 from ..detection.metal import MetalFinder
 from ..tomo.filters import EXACT
 from ..tomo.geometry import Grid, Rays
-from ..tomo.resampling import blur
 from ..volumes.stack import Stack
 from ..volumes.volume import Volume
+from .field_edge import FieldEdge
 from .metal_rays import MetalRepair, body_outline
 from .run import Run, hounsfield, percent
 from .traced import Traced
-
-STILL_METAL = 3.0  # a spur that stays this dense without the rays through the solid metal is no streak
 
 
 def virtual_rays(grid: Grid) -> Rays:
@@ -22,7 +21,9 @@ def virtual_rays(grid: Grid) -> Rays:
     return Rays.parallel(views, int(np.hypot(*grid.size_mm) / bin_mm) + 4, bin_mm)
 
 
-def correct_metal(run: Run, stack: Stack, finder: MetalFinder, indices: list[int]) -> tuple[Volume, Volume]:
+def correct_metal(
+    run: Run, stack: Stack, field: Field, finder: MetalFinder, indices: list[int]
+) -> tuple[Volume, Volume]:
     """The corrected volume and its generated share. Only `indices`, the slices with metal, are touched."""
     corrected, generated = stack.blank(stack.voxels.dtype), stack.blank(np.uint8)
     corrected.voxels[:] = stack.volume.voxels
@@ -30,25 +31,32 @@ def correct_metal(run: Run, stack: Stack, finder: MetalFinder, indices: list[int
     anywhere = np.zeros(stack.grid.shape, bool)
     for index in indices:
         anywhere |= finder.candidates(index)
-    body = body_outline(run.images(stack.hu(indices[:: max(1, len(indices) // 4)])))
-    repair = MetalRepair(run, stack.grid, body, anywhere, stack.roll)
+    sample = run.images(stack.hu(indices[:: max(1, len(indices) // 4)]))
+    repair = MetalRepair(run, stack.grid, body_outline(sample), anywhere, stack.roll)
+    outside = ~field.inside(stack.grid)
+    edge = FieldEdge(stack.grid, field, run.tensor(~outside))
+    has_rim = edge.has_rim(sample)
 
     for batch in run.batches(indices, stack.positions_mm, stack.grid, repair.searcher):
         stored, hu = stack.voxels[batch], stack.hu(batch)
-        scan, padding = run.images(hu), stack.scale.is_padding(stored)
+        original, padding = run.images(hu), stack.scale.is_padding(stored) | outside
+        # A truncated scan's cupping is set aside while the streaks are removed, or the prior would remove it too.
+        scan = edge.feathered(edge.flattened(original) if has_rim else original)
         metal, candidates = (
             run.tensor(np.stack([find(i) for i in batch])) for find in (finder.mask, finder.candidates)
         )
-        traced = Traced(projector, EXACT, scan, projector.project(scan), metal)
-        if (spurs := candidates & ~metal & (blur(traced.linear, 0.5) > STILL_METAL)).any():
-            traced = Traced(projector, EXACT, scan, traced.rays, metal | spurs)
+        traced = Traced(projector, EXACT, scan, projector.project(scan), metal).with_spurs(candidates)
 
         floor_hu, peak_hu = hu.min((1, 2), keepdims=True), hu.max((1, 2), keepdims=True)
         too_dark = padding | (hu <= floor_hu) & (floor_hu < -950)
-        repaired = repair(traced, batch, (run.tensor(too_dark), run.tensor(hu >= (finder.ceiling_hu or np.inf))))
-        values = stack.scale.from_hu(hounsfield(repaired.images).clip(floor_hu.clip(max=-1000), peak_hu))
+        rim = scan < original - 1
+        too_bright = run.tensor(hu >= (finder.ceiling_hu or np.inf)) & ~rim
+        repaired = repair(traced, batch, (run.tensor(too_dark), too_bright))
+        values = stack.scale.from_hu(
+            hounsfield(repaired.images + (original - scan)).clip(floor_hu.clip(max=-1000), peak_hu)
+        )
         changed = np.isin(batch, [record.index for record in repaired.records])[:, None, None]
-        changed = changed & ~padding & ~traced.metal.cpu().numpy()
+        changed = changed & ~padding & ~(traced.metal | rim).cpu().numpy()
         stack.upright(corrected.voxels)[batch] = np.where(changed, values, stored)
         stack.upright(generated.voxels)[batch] = percent(traced.lost) * changed
         run.report(repaired.records, len(batch))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..classical.metal import nmar
-from ..prior.prior import Estimate
+from ..prior.prior import TAUGHT_RANGE, Estimate
 from ..record import SliceRecord
 from ..search.misfits import Misfit, ray_misfit
 from ..search.searcher import Effort
@@ -20,13 +20,12 @@ from ..tomo.geometry import Grid, Rays, centred
 from ..tomo.projector import Projector
 from ..tomo.resampling import Resampler, blur, grow
 from .evidence import WORST_MISFIT_HU, mean_over, misfit_hu
-from .hardening import credible_part, fit_hardening
+from .hardening import Hardening, credible_part
 from .run import Run, slice_records
 from .streaks import calm
 from .traced import Traced
 
 EFFORT = Effort(first_steps=6, next_steps=2, pull=2e-4, rate=0.05)
-TAUGHT_RANGE = -0.024, 4.071  # the encoder knows scans that run from -1024 to 3071 HU
 ZOOMS = 0.6, 0.78  # a finer canvas helps beside metal, as long as most of the body fits
 FAINTEST_HARDENING, FAINTEST_STREAKS = 0.018, 0.025
 
@@ -59,6 +58,7 @@ class MetalRepair:
 
     def __init__(self, run: Run, grid: Grid, body: np.ndarray, metal: np.ndarray, roll: float = 0) -> None:
         self._run, self._grid, self._method = run, grid, run.settings.method_for(METAL_METHODS)
+        self._hardening: Hardening | None = None
         self.searcher = run.searcher(EFFORT) if run.learned else None
         if run.learned:
             native_mm = run.prior.canvas().size_mm[0]
@@ -74,7 +74,7 @@ class MetalRepair:
         """`clipped` marks the pixels that the dark and the bright end of a finished scan's grey scale cut off."""
         if not self._run.learned:
             rays = traced.bridge(traced.rays) if self._method == "linear" else self._nmar(traced)
-            return Repaired(traced.reconstruct(rays), rays, slice_records(indices, "metal", self._method))
+            return Repaired(_classical_image(traced, rays), rays, slice_records(indices, "metal", self._method))
         coverage = 1 - self._canvas.there(traced.lost).clamp(0, 1)
         estimate = self._encode(blur(traced.linear, 0.6), traced.scan, coverage)
         if not self._run.paper:
@@ -92,7 +92,8 @@ class MetalRepair:
         coverage: Tensor,
         clipped: tuple[Tensor, Tensor] | None,
     ) -> Repaired:
-        project, bin_mm, stored = traced.projector.project, traced.projector.rays.centre_bin_mm, traced.scan
+        project, stored = traced.projector.project, traced.scan
+        self._hardening = self._hardening or Hardening(self._run, traced.projector)
         near = grow(traced.metal)
         halo = grow(near)
         guess = self._on_grid(first.images, traced)
@@ -106,12 +107,12 @@ class MetalRepair:
         # What the trace would hold without its beam hardening.
         weights = readable / (0.02**2 + 2 * blur((guess - blur(guess, 1.5)) ** 2, 1.5) + (0.3 * traced.lost) ** 2)
         path = project(blur(traced.metal, 0.5)).clamp_(min=0) * traced.trace
-        hardening = fit_hardening(traced.projector, path, guess_rays, stored - guess, weights)
+        hardening = self._hardening.fit(path, guess_rays, stored - guess, weights)
         softened = traced.scan - hardening
         surplus = project((softened - image) * (1 - 1.5 * blur(near, 0.7)).clamp_(min=0))
         surplus -= traced.bridge(surplus)
         filled = traced.filled(guess_rays)
-        softened_rays, kept = filled + surplus, credible_part(surplus, traced.trace, bin_mm)
+        softened_rays, kept = filled + surplus, credible_part(surplus, traced)
         around = (
             ~halo
             & (guess > 0.6)
@@ -127,7 +128,7 @@ class MetalRepair:
         images = torch.lerp(first.images, second.images, (1.5 * credit.clamp(min=0).sqrt()).clamp(max=1))
         guess, steps = self._search(traced, indices, dataclasses.replace(second, images=images), image)
         filled = traced.filled(project(guess))
-        rays = filled + credible_part(softened_rays - filled, traced.trace, bin_mm)
+        rays = filled + credible_part(softened_rays - filled, traced)
         image = traced.reconstruct(rays)
         misfits = self._misfit(traced, image, guess)
         image = calm(image, guess, (stored - image) * ~halo)
@@ -135,7 +136,7 @@ class MetalRepair:
         records = slice_records(indices, "metal", "lsr", misfits, steps)
         if (unfit := ~(misfits <= WORST_MISFIT_HU)).any():
             rays = torch.where(unfit[:, None, None], self._nmar(traced), rays)
-            image = torch.where(unfit[:, None, None], traced.reconstruct(rays), image)
+            image = torch.where(unfit[:, None, None], _classical_image(traced, rays), image)
             records = [
                 dataclasses.replace(r, method="nmar") if bad else r for r, bad in zip(records, unfit, strict=True)
             ]
@@ -154,7 +155,7 @@ class MetalRepair:
 
     def _on_grid(self, images: Tensor, traced: Traced) -> Tensor:
         """Beyond the canvas, the linear correction stands in for the prior."""
-        return torch.lerp(blur(traced.linear, 1.2), self._canvas.back(images), self._canvas.reach)
+        return torch.lerp(traced.smooth, self._canvas.back(images), self._canvas.reach)
 
     def _misfit(self, traced: Traced, image: Tensor, guess: Tensor) -> Tensor:
         trusted = (image > 0.6) & (traced.lost < 0.15) & (self._canvas.reach > 0.99)
@@ -169,7 +170,7 @@ class MetalRepair:
     def _search(
         self, traced: Traced, indices: list[int], estimate: Estimate, image: Tensor
     ) -> tuple[Tensor, list[int]]:
-        """Fit the rays that miss the metal. `image` agrees with those, so they are taken from it at the canvas's scale."""
+        """Fit the rays that miss the metal. `image` agrees with those, so its own coarse rays stand for them."""
 
         def misfit() -> Misfit:
             crossed_mm = self._coarse.project(blur(self._canvas.there(traced.metal), 0.5))
@@ -179,6 +180,11 @@ class MetalRepair:
         assert self.searcher
         images, steps = self.searcher.solve(indices, estimate, misfit)
         return self._on_grid(images, traced), steps
+
+
+def _classical_image(traced: Traced, rays: Tensor) -> Tensor:
+    image = traced.reconstruct(rays)
+    return calm(image, blur(image, 1.2), (traced.scan - image) * ~grow(traced.metal, 2))
 
 
 def _restore_clipped(

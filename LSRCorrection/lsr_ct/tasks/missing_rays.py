@@ -58,7 +58,7 @@ class LearnedCompletion:
 
     def _coarsen(self, sinograms: Tensor, measured: Tensor) -> tuple[Tensor, Tensor]:
         """The coarse rays, and how much each counts."""
-        weights = self._coarse.share(measured) * (self._coarse.share(_past_the_ends(measured) > 0) == 0)
+        weights = self._coarse.share(measured) * (self._coarse.share(past_the_ends(measured) > 0) == 0)
         return self._coarse.resample(taper(sinograms, measured, self._rays)), weights
 
     def _estimate(self, coarse: Tensor, weights: Tensor) -> tuple[Estimate, Tensor, Tensor]:
@@ -105,13 +105,13 @@ class LearnedCompletion:
         if not self._run.paper:
             # Carry the last of the misfit into the generated rays, so that they join the measured ones without a step.
             residual = blur((sinograms - generated) * measured, (0, 1.5)) / blur(measured, (0, 1.5)).clamp(min=1e-3)
-            fade = torch.exp(_past_the_ends(measured) * (-self._rays.centre_bin_mm / FADE_MM))
+            fade = torch.exp(past_the_ends(measured) * (-self._rays.centre_bin_mm / FADE_MM))
             generated = generated + bridge(residual, measured) * fade
         records = slice_records(indices, task, "lsr", self._misfit_hu(images, coarse, weights, coverage), steps)
         return torch.where(measured, sinograms, generated), records
 
 
-def _past_the_ends(measured: Tensor) -> Tensor:
+def past_the_ends(measured: Tensor) -> Tensor:
     """How many bins each ray lies beyond the outermost measured ray of its view."""
     below, above = nearest_measured(measured)
     bins = torch.arange(measured.shape[-1], device=measured.device)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ..detection.field import Field
-from ..prior.prior import Estimate
+from ..prior.prior import TAUGHT_RANGE, Estimate
 from ..search.misfits import pixel_misfit
 from ..search.searcher import Effort
 from ..tomo.resampling import Resampler
 from ..volumes.stack import Stack
 from .evidence import misfit_hu, why_not_extend
-from .metal_rays import TAUGHT_RANGE
 from .run import Run
 
-EFFORT = Effort(first_steps=0, next_steps=0, pull=1e-7, rate=0.05)
+# No ray outside the field is known, so a search has nothing to add to the encoder's answer.
+EFFORT = Effort(first_steps=0, next_steps=0, pull=1e-6, rate=0.05)
 ZOOMS = 1.1, 0.9
 
 

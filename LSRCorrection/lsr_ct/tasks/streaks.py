@@ -4,6 +4,7 @@ A scanner's pixels are coarser than its rays, so the sharpest streaks are stored
 metal and do not fall into its trace. They show as excess fine detail just where the removed streaks were strong.
 """
 
+import itertools
 from functools import lru_cache
 
 import torch
@@ -18,6 +19,7 @@ _BANDS = [((0.33, 0.46), 6.0, 0.03), ((0.2, 0.33), 1.0, 0.03), ((0.1, 0.2), 0.15
 _CELL = 4
 _CALM_QUANTILE = 0.05  # the calmest tissue shows the scan's own noise
 _NOISE_MARGIN = 1.2
+_NOISE_REMOVED = 0.5  # replacing rays removes some ordinary noise too, which is no sign of streaks
 
 
 @lru_cache(maxsize=8)
@@ -36,18 +38,23 @@ def _cells(images: Tensor) -> Tensor:
 
 
 def calm(corrected: Tensor, prior: Tensor, removed: Tensor) -> Tensor:
-    """Shrink each band of `corrected - prior` where it exceeds the slice's own noise, as far as streaks explain that."""
-    streaks = blur(_cells((removed - _below(removed, (0.15, 0.35))[0]) ** 2), 1.0)
-    edges = blur(_cells((prior - _below(prior, (0.05, 0.2))[0]) ** 2), 0.4)
+    """Shrink each band of `corrected - prior` to the slice's own noise, as far as streaks explain the excess."""
     tissue = _cells(prior) > 0.5
-    detail = corrected - prior
-    levels = [detail, *_below(detail, *(fade for fade, _, _ in _BANDS))]
-    for upper, lower, (_, leak, anatomy) in zip(levels, levels[1:], _BANDS, strict=False):
-        band = upper - lower
-        energy = blur(_cells(band**2), 1.0) + 1e-12
-        noise = (
+
+    def calmest(energy: Tensor) -> Tensor:
+        return (
             torch.where(tissue, energy, torch.nan).flatten(1).nanquantile(_CALM_QUANTILE, 1).nan_to_num()[:, None, None]
         )
+
+    edges = blur(_cells((prior - _below(prior, (0.05, 0.2))[0]) ** 2), 0.4)
+    detail = corrected - prior
+    levels = [detail, *_below(detail, *(fade for fade, _, _ in _BANDS))]
+    bands = [upper - lower for upper, lower in itertools.pairwise(levels)]
+    energies = [blur(_cells(band**2), 1.0) + 1e-12 for band in bands]
+    noises = [calmest(energy) for energy in energies]
+    streaks = blur(_cells((removed - _below(removed, (0.15, 0.35))[0]) ** 2), 1.0)
+    streaks = (streaks - _NOISE_REMOVED * (noises[0] + noises[1])).clamp_(min=0)
+    for band, energy, noise, (_, leak, anatomy) in zip(bands, energies, noises, _BANDS, strict=True):
         excess = (energy - _NOISE_MARGIN * noise - anatomy * edges).clamp(min=0).minimum(leak * streaks)
         share = functional.interpolate((excess / energy)[None], scale_factor=_CELL, mode="bilinear")[0]
         corrected = corrected - band * share[:, : band.shape[1], : band.shape[2]]

@@ -1,5 +1,7 @@
 """Slices with metal, together with their rays."""
 
+from __future__ import annotations
+
 from functools import cached_property
 
 import torch
@@ -7,7 +9,10 @@ from torch import Tensor
 
 from ..tomo.inpainting import Gaps
 from ..tomo.projector import Projector
+from ..tomo.resampling import blur, grow
 from ..tomo.trace import metal_trace
+
+STILL_METAL = 3.0
 
 
 class Traced:
@@ -23,7 +28,8 @@ class Traced:
         self.projector, self._filter = projector, filter
         self.scan, self.rays, self.metal = scan, rays, metal
         self.trace = metal_trace(metal, projector)
-        self.bridge = Gaps(~self.trace).bridge
+        self.gaps = Gaps(~self.trace)
+        self.bridge = self.gaps.bridge
 
     @cached_property
     def lost(self) -> Tensor:
@@ -34,9 +40,21 @@ class Traced:
         """The slices with the trace interpolated linearly."""
         return self.reconstruct(self.bridge(self.rays))
 
+    @cached_property
+    def smooth(self) -> Tensor:
+        """`linear` without its noise and fine streaks."""
+        return blur(self.linear, 1.2)
+
+    def with_spurs(self, candidates: Tensor) -> Traced:
+        """Add the candidates that stay dense without the rays through the metal. A streak would have vanished."""
+        doubtful = candidates & ~self.metal
+        if doubtful.any() and (spurs := doubtful & (blur(self.linear, 0.5) > STILL_METAL)).any():
+            return Traced(self.projector, self._filter, self.scan, self.rays, self.metal | doubtful & grow(spurs, 2))
+        return self
+
     def filled(self, prior_rays: Tensor) -> Tensor:
         """The prior's rays in the trace, with their difference from the measured ones bridged across it."""
-        return torch.where(self.trace, prior_rays + self.bridge(self.rays - prior_rays), self.rays)
+        return prior_rays + self.bridge(self.rays - prior_rays)
 
     def reconstruct(self, completed: Tensor) -> Tensor:
         """Only the change is reconstructed, so the scan keeps its own sharpness and noise."""

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from ..detection.field import Field
 from ..settings import TRUNCATION_METHODS
-from ..tomo.interior import InteriorBiases
-from ..tomo.resampling import Resampler, blur, grow
+from ..tomo.resampling import Resampler, blur
 from ..volumes.stack import Stack
+from .evidence import mean_over
 from .extension import Extension
-from .metal_rays import TAUGHT_RANGE
+from .field_edge import FieldEdge
 from .outpainting import Outpainter
 from .run import Run, hounsfield, slice_records
 
 FAINTEST_BIAS = 0.0105  # at the rim; cropped scans gave up to 0.008
-FAINTEST_RIM = 0.08  # the same for the fit that has no prior
-POOLING_MM = 3.0
+POOLING_MM = 5.0
+JITTER = 0.008  # how much a slice's fitted bias differs from its neighbours' by chance
 SEAM_MM = 3.0
 SAMPLED_SLICES = 4
 
@@ -55,8 +55,7 @@ class _Truncation:
     def __init__(self, run: Run, stack: Stack, field: Field, extension: Extension, indices: list[int]) -> None:
         self._run, self._stack, self._field, self._extension, self._indices = run, stack, field, extension, indices
         self._known = run.tensor(extension.known)
-        self._biases = InteriorBiases(stack.grid, field.centre, field.radius_mm, run.device)
-        self._depth_mm = field.radius_mm - run.tensor(stack.grid.distance_mm(field.centre))
+        self._edge = FieldEdge(stack.grid, field, self._known)
         count = min(SAMPLED_SLICES, max(1, len(indices) // 2))
         self._sample = self._read([indices[int((k + 0.5) * len(indices) / count)] for k in range(count)])
         self._biased = False
@@ -64,33 +63,18 @@ class _Truncation:
     def _read(self, indices: list[int]) -> Tensor:
         return self._run.images(self._stack.hu(indices))
 
-    def _valid(self, scan: Tensor) -> Tensor:
-        """The pixels that neither end of the grey scale has cut off."""
-        return self._known & (scan > scan.amin((1, 2), keepdim=True).clamp(max=0)) & (scan < TAUGHT_RANGE[1] - 0.1)
-
-    def _unbiased(self, scan: Tensor, fit: Tensor, stand_in: Tensor) -> Tensor:
-        """`stand_in` replaces the last pixels of a bright rim, which is too steep there, or clipped."""
-        bias, depth = self._biases.draw(fit), self._depth_mm / max(self._stack.grid.pixel_mm)
-        share = ((4 - depth) / 2).clamp(0, 1) * (bias.abs() / 0.8).clamp(max=1)
-        share = share.maximum(grow(scan > TAUGHT_RANGE[1] - 0.1) & (bias > 1))
-        return (
-            torch.lerp(scan - bias, stand_in, share)
-            .clamp(min=TAUGHT_RANGE[0])
-            .minimum(scan.amax((1, 2), keepdim=True) + 1)
-        )
-
     def examine(self) -> str | None:
         """Decide from a few slices whether the scan has a bias, and return the reason if the prior does not fit it."""
         self._outpainter = outpainter = Outpainter(self._run, self._stack, self._field, self._known)
-        scan, valid = self._sample, self._valid(self._sample)
+        scan, valid = self._sample, self._edge.valid(self._sample)
         estimate = outpainter.estimate(scan)
         guess = outpainter.canvas.back(estimate.images)
-        fit = self._biases.fit(scan - guess, valid) * self._field.circular
-        unbiased = self._unbiased(scan, fit, guess)
+        fit = self._edge.biases.fit(scan - guess, valid) * self._field.circular
+        unbiased = self._edge.unbiased(scan, fit, guess)
         # The encoder finds a small bias in any slice, and finds it again once it is taken off. A true one is then gone.
-        again = self._biases.fit(unbiased - outpainter.canvas.back(outpainter.estimate(unbiased).images), valid)
+        again = self._edge.biases.fit(unbiased - outpainter.canvas.back(outpainter.estimate(unbiased).images), valid)
         self._biased = self._field.circular and bool(
-            self._biases.at_rim(fit - again, guess > 0.5).mean() > FAINTEST_BIAS
+            self._edge.biases.at_rim(fit - again, guess > 0.5).mean() > FAINTEST_BIAS
         )
         trusts_encoder = self._run.prior.architecture.reads_damage and not self._run.paper
         return outpainter.why_not(estimate, unbiased) if trusts_encoder else None
@@ -98,14 +82,15 @@ class _Truncation:
     def extend(self) -> None:
         """Search every slice, then assemble each with its neighbours' help."""
         run, stack, outpainter = self._run, self._stack, self._outpainter
-        images, fits = {}, {}
+        images: dict[int, Tensor] = {}
+        fits: dict[int, Tensor] = {}
         for batch in run.batches(self._indices, stack.positions_mm, stack.grid, outpainter.searcher):
             unbiased = scan = self._read(batch)
             estimate = outpainter.estimate(scan)
             if self._biased:
                 guess = outpainter.canvas.back(estimate.images)
-                fit = self._biases.fit(scan - guess, self._valid(scan))
-                unbiased = self._unbiased(scan, fit, guess)
+                fit = self._edge.biases.fit(scan - guess, self._edge.valid(scan))
+                unbiased = self._edge.unbiased(scan, fit, guess)
                 fits |= dict(zip(batch, fit, strict=True))
             found, steps = outpainter.search(batch, estimate, unbiased)
             images |= dict(zip(batch, found.half(), strict=True))
@@ -118,19 +103,27 @@ class _Truncation:
         extension = self._extension
         canvas = Resampler(extension.grid, outpainter.canvas.grid, run.device, extension.centre, stack.roll)
         for batch in run.batches(self._indices, stack.positions_mm, extension.grid):
-            whole = canvas.back(torch.stack([self._pooled(images, index) for index in batch])).clamp_(min=0)
+            whole = canvas.back(self._pooled(images, batch)).clamp_(min=0)
             scan, guess = self._read(batch), whole[(slice(None), *extension.window)]
             if self._biased:
-                scan = self._unbiased(scan, torch.stack([fits[index] for index in batch]), guess)
+                own, pooled = torch.stack([fits[index] for index in batch]), self._pooled(fits, batch)
+                change = mean_over(self._edge.biases.draw(pooled - own) ** 2, self._known[None])[:, None, None]
+                scan = self._edge.unbiased(scan, own + (pooled - own) / (1 + change / JITTER**2), guess)
             extension.write(batch, hounsfield(self._joined(scan, whole)), inside=self._biased, outside=True)
             run.report([], 0)
 
-    def _pooled(self, images: dict[int, Tensor], index: int) -> Tensor:
-        """A slice's generated image, averaged with its neighbours' so that the outside does not flicker."""
-        distances = (self._stack.positions_mm - self._stack.positions_mm[index]) / POOLING_MM
-        near = [other for other in np.flatnonzero(abs(distances) < 2.5).tolist() if other in images]
-        weights = self._run.tensor(np.exp(-(distances[near] ** 2) / 2).astype(np.float32))
-        return torch.tensordot(weights / weights.sum(), torch.stack([images[other] for other in near]).float(), 1)
+    def _pooled(self, values: dict[int, Tensor], indices: list[int]) -> Tensor:
+        """Each slice's value averaged with its neighbours', so that the result does not flicker."""
+        pooled = []
+        for index in indices:
+            distances = (self._stack.positions_mm - self._stack.positions_mm[index]) / POOLING_MM
+            near = [other for other in np.flatnonzero(abs(distances) < 2.5).tolist() if other in values]
+            weights = np.exp(-(distances[near] ** 2) / 2)
+            stacked = torch.stack([values[other] for other in near])
+            pooled.append(
+                (stacked * self._run.tensor((weights / weights.sum()).astype(np.float32))[:, None, None]).sum(0)
+            )
+        return torch.stack(pooled)
 
     def _joined(self, scan: Tensor, whole: Tensor) -> Tensor:
         """The scan set into the generated image. Their difference at the edge fades outward, which leaves no seam."""
@@ -142,18 +135,13 @@ class _Truncation:
 
     def flatten(self) -> None:
         """Take off a bright rim with nothing learned, and leave the outside empty."""
-        run, stack, biases, extension = self._run, self._stack, self._biases, self._extension
-        fit = biases.fit_flat(self._sample, self._valid(self._sample))
-        if not self._field.circular or biases.at_rim(fit, self._sample > 0.5).mean() < FAINTEST_RIM:
+        run, stack, extension = self._run, self._stack, self._extension
+        if not self._edge.has_rim(self._sample):
             run.note("The scan shows no bright rim, so every scanned value was kept.")
             run.report([], len(self._indices))
             return
         for batch in run.batches(self._indices, stack.positions_mm, extension.grid):
-            scan = self._read(batch)
-            fit = biases.fit_flat(scan, self._valid(scan))
-            within = self._valid(scan) & (self._depth_mm > 4 * max(stack.grid.pixel_mm))
-            nearby = blur((scan - biases.draw(fit)) * within, 3.0) / blur(within, 3.0).clamp(min=1e-3)
-            whole = scan.new_zeros(len(batch), *extension.grid.shape)
-            whole[(slice(None), *extension.window)] = self._unbiased(scan, fit, nearby)
+            whole = self._sample.new_zeros(len(batch), *extension.grid.shape)
+            whole[(slice(None), *extension.window)] = self._edge.flattened(self._read(batch))
             extension.write(batch, hounsfield(whole), inside=True, outside=False)
             run.report(slice_records(batch, "truncation", "flatten"), len(batch))

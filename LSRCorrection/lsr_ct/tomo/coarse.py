@@ -29,7 +29,6 @@ class CoarseRays:
         count = max(2, span // self._group)
         first = min(bins[0], rays.bins - count * self._group)
         self._bins = slice(first, first + count * self._group)
-        self._fine = rays
         self.rays = dataclasses.replace(
             rays,
             angles=tuple(angles[self._views].tolist()),
@@ -37,12 +36,11 @@ class CoarseRays:
             bin_mm=rays.bin_mm * self._group,
             offset_mm=float(rays.detector_mm[self._bins].mean()),
         )
+        self._matrix = lanczos(self.rays.detector_mm, self.rays.bin_mm, rays.detector_mm, rays.bin_mm, "cpu").T
 
     def resample(self, sinograms: Tensor) -> Tensor:
         """Values on the coarse rays, as sharp as those can hold."""
-        fine, coarse = self._fine, self.rays
-        matrix = lanczos(coarse.detector_mm, coarse.bin_mm, fine.detector_mm, fine.bin_mm, sinograms.device)
-        return sinograms[:, self._views] @ matrix.T
+        return sinograms[:, self._views] @ self._matrix.to(sinograms.device)
 
     def share(self, flags: Tensor) -> Tensor:
         """The share of each coarse ray's fine rays that are flagged."""

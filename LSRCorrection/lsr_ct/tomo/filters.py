@@ -1,5 +1,6 @@
 """The filters of filtered back projection (Kak and Slaney, Principles of Computerized Tomographic Imaging, ch. 3)."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 EXACT = "exact"
 """The bare ramp, with which reconstruction undoes projection."""
 
-WINDOWS = {
+WINDOWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     EXACT: np.ones_like,
     "ram-lak": np.ones_like,
     "shepp-logan": np.sinc,

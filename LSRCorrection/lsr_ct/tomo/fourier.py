@@ -65,7 +65,7 @@ class FourierProjector(ParallelProjector):
         reach_mm = np.hypot(*grid.size_mm) / 2 + abs(rays.detector_mm).max()
         self._period = even_fast_length(max(reach_mm / rays.bin_mm + 1, rays.bins))
         frequency = np.arange(self._period // 2) / (self._period * rays.bin_mm)
-        frequency = frequency[frequency < np.hypot(*(0.5 / mm for mm in grid.pixel_mm))]
+        frequency = frequency[frequency < np.hypot(0.5 / grid.pixel_mm[0], 0.5 / grid.pixel_mm[1])]
         angles = np.array(rays.angles)[:, None]
         down, right = -np.sin(angles) * frequency, np.cos(angles) * frequency
 

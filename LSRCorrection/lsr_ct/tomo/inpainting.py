@@ -1,5 +1,7 @@
 """Simple ways to fill the unmeasured rays of each view from its measured ones."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,17 @@ class Gaps:
         self._above = torch.where(has_above, last + 1, self._below)
         self._fraction = (self.rays - first + 1) / (last - first + 2)
         self._reachable = has_below | has_above
+        self._lengths, self._shape = last - first + 2, measured.shape
+
+    @cached_property
+    def widths(self) -> Tensor:
+        """For each unmeasured ray, how many bins its measured neighbours lie apart. Zero for the others."""
+        return (
+            self._fraction.new_zeros(self._shape)
+            .flatten()
+            .index_put_((self.rays,), self._lengths.float())
+            .view(self._shape)
+        )
 
     def bridge(self, sinograms: Tensor) -> Tensor:
         flat = sinograms.flatten()

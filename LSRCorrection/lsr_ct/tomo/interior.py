@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from .geometry import Grid, centred
 
-_BEYOND_MM = (0.3, 1.5, 4.0, 10.0, 25.0, 60.0, 150.0)
+_BEYOND = (0.003, 0.015, 0.04, 0.1, 0.25, 0.6, 1.5)  # s - R, as shares of the field's radius R
 _ORDERS = 13
 _ANGLES = 256
 _RADII = 192
@@ -37,8 +37,8 @@ def _robust_fit(profiles: Tensor, area: np.ndarray, target: Tensor, usable: Tens
     def solve(polar: Tensor) -> Tensor:
         return torch.einsum("kdr,nrk->nkd", solver, torch.fft.rfft(polar * usable, norm="forward")[..., :_ORDERS])
 
-    coefficients = solve(target)
-    for limit in np.geomspace(1, _TYPICAL_ERROR, 10).tolist() + [_TYPICAL_ERROR] * 10:
+    coefficients = solve(target.clamp(-1, 1))
+    for limit in np.geomspace(1, _TYPICAL_ERROR, 15).tolist() + [_TYPICAL_ERROR] * 10:
         coefficients += 1.5 * solve((target - _sum(profiles, coefficients)).clamp_(-limit, limit))
     return coefficients
 
@@ -49,21 +49,30 @@ class InteriorBiases:
     def __init__(self, grid: Grid, centre: tuple[float, float], radius_mm: float, device: torch.device) -> None:
         # Radii crowd toward the rim, where a bias is steep. The last pixel is not read: it mixes with the padding.
         place = (np.arange(_RADII) + 0.5) / _RADII
-        self._radii_mm = radius_mm * np.sin(place * np.pi / 2)
-        depth_mm = radius_mm - self._radii_mm
-        self._rim = torch.tensor(np.gradient(self._radii_mm) * (depth_mm > 2) * (depth_mm < 12), device=device)[:, None]
-        area = self._radii_mm * np.gradient(self._radii_mm) * (depth_mm > min(1.3 * max(grid.pixel_mm), radius_mm / 2))
+        radii_mm = radius_mm * np.sin(place * np.pi / 2)
+        depth_mm = radius_mm - radii_mm
+        band_mm = min(1, radius_mm / 60) * np.array([2, 12])
+        self._rim = torch.tensor(
+            np.gradient(radii_mm) * (depth_mm > band_mm[0]) * (depth_mm < band_mm[1]), device=device
+        )[:, None]
+        last_mm = max(radius_mm - 1.3 * max(grid.pixel_mm), radius_mm / 2)
+        self._rise_radii = (np.searchsorted(radii_mm, [last_mm, 0.88 * last_mm]) - 1).tolist()
+        area = radii_mm * np.gradient(radii_mm) * (radii_mm < last_mm)
         self._area = area[:, None] / area.sum()
-        outer = radius_mm + np.array(_BEYOND_MM)
-        root = np.sqrt(outer**2 - self._radii_mm[:, None] ** 2)
+        outer = radius_mm * (1 + np.array(_BEYOND))
+        radii = radii_mm.clip(max=last_mm)[:, None]
+        root = np.sqrt(outer**2 - radii**2)
         orders = np.arange(_ORDERS)[:, None, None]
-        profiles = (self._radii_mm[:, None] / (outer + root)) ** orders / root
-        profiles /= np.sqrt((self._area * profiles[0] ** 2).sum(0)) * (1 + orders / 4)
+        profiles = (radii / (outer + root)) ** orders / root
+        norms = np.sqrt((self._area * profiles[0] ** 2).sum(0))
+        profiles /= norms * (1 + orders / 4)
+        bands = (np.eye(len(outer))[:, [0, 2]] - np.eye(len(outer))[:, [5]]) * norms[:, None] / norms[0]
+        self._bands = torch.tensor(bands, device=device).to(torch.complex64)
         self._profiles = torch.tensor(profiles, device=device).to(torch.complex64)
 
         angle = np.arange(_ANGLES) * 2 * np.pi / _ANGLES
-        right = (centre[1] + self._radii_mm[:, None] * np.cos(angle)) / (grid.size_mm[1] / 2)
-        down = (centre[0] + self._radii_mm[:, None] * np.sin(angle)) / (grid.size_mm[0] / 2)
+        right = (centre[1] + radii_mm[:, None] * np.cos(angle)) / (grid.size_mm[1] / 2)
+        down = (centre[0] + radii_mm[:, None] * np.sin(angle)) / (grid.size_mm[0] / 2)
         self._to_polar = torch.tensor(np.stack([right, down], -1)[None], dtype=torch.float32, device=device)
         y, x = (centred(n, mm) - at for n, mm, at in zip(grid.shape, grid.pixel_mm, centre, strict=True))
         turn = (np.arctan2(y[:, None], x) / (2 * np.pi) % 1 * _ANGLES + 0.5) / (_ANGLES + 1)
@@ -81,10 +90,19 @@ class InteriorBiases:
         )
 
     def fit_flat(self, scans: Tensor, valid: Tensor) -> Tensor:
-        """The biases without which the scans are flattest along the radius. This needs no estimate, and is coarser."""
+        """The biases without which the scans are flattest along the radius. This needs no estimate, and is coarser.
+
+        Slopes say nothing of a constant, so only errors that end near the field are allowed.
+        """
         polar, usable = self._polar(scans * valid), self._polar(valid) > 0.999
-        slopes, profiles = (a[:, _LAG:] - a[:, :-_LAG] for a in (polar, self._profiles))
-        return _robust_fit(profiles, self._area[_LAG:], slopes, usable[:, _LAG:] & usable[:, :-_LAG], 1e-7)
+        slopes, profiles = (a[:, _LAG:] - a[:, :-_LAG] for a in (polar, self._profiles @ self._bands))
+        usable = usable[:, _LAG:] & usable[:, :-_LAG]
+        return _robust_fit(profiles, self._area[_LAG:], slopes, usable, 1e-5) @ self._bands.T
+
+    def rise_at_rim(self, images: Tensor) -> Tensor:
+        """How much brighter the rim is than the image just within, at least, along the brightest 15 degrees of it."""
+        outer, inner = self._polar(images)[:, self._rise_radii].unbind(1)
+        return (outer - inner).repeat(1, 2).unfold(1, _ANGLES // 24, 1).amin(2).amax(1)
 
     def at_rim(self, coefficients: Tensor, tissue: Tensor) -> Tensor:
         """Each bias's mean size in the tissue just inside the rim."""

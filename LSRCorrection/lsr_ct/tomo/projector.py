@@ -31,7 +31,13 @@ class _Linear(torch.autograd.Function):
 
 
 class Projector(ABC):
-    """The X-ray transform from a grid to a set of rays."""
+    """The X-ray transform from a grid to a set of rays.
+
+    Attributes:
+        parallel: A projector of parallel rays that see the same lines. It is the quicker one for repeated use.
+    """
+
+    parallel: ParallelProjector
 
     def __init__(self, grid: Grid, rays: Rays, device: torch.device) -> None:
         self.grid, self.rays, self.device = grid, rays, device
@@ -44,6 +50,13 @@ class Projector(ABC):
     def adjoint(self, sinograms: Tensor) -> Tensor:
         """The transpose of `project`."""
         return _Linear.apply(sinograms, self._adjoint, self._project, self._block)
+
+    def to_parallel(self, sinograms: Tensor) -> Tensor:
+        """The same data on the rays of `parallel`, with each line counted once."""
+        return sinograms
+
+    def from_parallel(self, sinograms: Tensor) -> Tensor:
+        return sinograms
 
     @abstractmethod
     def back_project(self, sinograms: Tensor) -> Tensor:
@@ -64,6 +77,10 @@ class ParallelProjector(Projector):
     """A projector of parallel rays, whose adjoint serves as the back projection."""
 
     band_limited = False
+
+    def __init__(self, grid: Grid, rays: Rays, device: torch.device) -> None:
+        super().__init__(grid, rays, device)
+        self.parallel = self
 
     def back_project(self, sinograms: Tensor) -> Tensor:
         scale = self.rays.bin_mm / (self.grid.pixel_mm[0] * self.grid.pixel_mm[1])

@@ -92,18 +92,19 @@ class RebinningProjector(Projector):
         return weights, cubic, _sinc_matrix(bins, rays.bins, self.device)
 
     def _project(self, images: Tensor) -> Tensor:
-        sinc, cubic = self._to_fan
-        half_turn = self.parallel.project(images)
-        return _between_views(cubic, torch.cat([half_turn, half_turn.flip(2)], 1) @ sinc)
+        return self.from_parallel(self.parallel.project(images))
 
     def _adjoint(self, sinograms: Tensor) -> Tensor:
         sinc, cubic = self._to_fan
         return self.parallel.adjoint(_fold(_between_views(cubic, sinograms, transposed=True) @ sinc.T))
 
     def to_parallel(self, sinograms: Tensor) -> Tensor:
-        """The same data on the rays of `parallel`, with each line counted once."""
         weights, cubic, sinc = self._from_fan
         return _fold(_between_views(cubic, sinograms * weights) @ sinc)
+
+    def from_parallel(self, sinograms: Tensor) -> Tensor:
+        sinc, cubic = self._to_fan
+        return _between_views(cubic, torch.cat([sinograms, sinograms.flip(2)], 1) @ sinc)
 
     def back_project(self, sinograms: Tensor) -> Tensor:
         return self.parallel.back_project(self.to_parallel(sinograms))

@@ -1,4 +1,4 @@
-"""Blur and resample batches of slices. Each is a pair of small matrix products, which are quick on any device."""
+"""Blur and resample batches of slices."""
 
 from functools import lru_cache
 
@@ -19,13 +19,27 @@ def _gaussian(count: int, sigma: float, device: torch.device) -> Tensor:
     return torch.tensor(kernel / kernel.sum(1, keepdims=True), dtype=torch.float32, device=device)
 
 
+def _blur_along(slices: Tensor, axis: int, sigma: float) -> Tensor:
+    count, reach = slices.shape[axis], round(3 * sigma)
+    if reach > 5 or reach >= count:
+        matrix = _gaussian(count, sigma, slices.device)
+        return slices @ matrix.T if axis == -1 else matrix @ slices
+    # A short kernel is quicker as a sum of shifted copies.
+    weights = np.exp(-((np.arange(-reach, reach + 1) / sigma) ** 2) / 2)
+    total = slices.clone()
+    for shift, weight in enumerate(weights[reach + 1 :].tolist(), 1):
+        total.narrow(axis, shift, count - shift).add_(slices.narrow(axis, 0, count - shift), alpha=weight)
+        total.narrow(axis, 0, count - shift).add_(slices.narrow(axis, shift, count - shift), alpha=weight)
+    scale = slices.new_tensor(1 / np.convolve(np.ones(count), weights)[reach : reach + count])
+    return total.mul_(scale if axis == -1 else scale[:, None])
+
+
 def blur(slices: Tensor, sigma: float | tuple[float, float]) -> Tensor:
     """A Gaussian blur of the last two axes, with sigma in samples."""
-    down, right = sigma if isinstance(sigma, tuple) else (sigma, sigma)
     slices = slices.float()
-    if right:
-        slices = slices @ _gaussian(slices.shape[-1], right, slices.device).T
-    return _gaussian(slices.shape[-2], down, slices.device) @ slices if down else slices
+    for axis, along in zip((-2, -1), sigma if isinstance(sigma, tuple) else (sigma, sigma), strict=True):
+        slices = _blur_along(slices, axis, along) if along else slices
+    return slices
 
 
 def grow(mask: Tensor, pixels: int = 1) -> Tensor:
@@ -39,7 +53,7 @@ def grow(mask: Tensor, pixels: int = 1) -> Tensor:
     return mask
 
 
-def lanczos(to: np.ndarray, to_mm: float, source: np.ndarray, source_mm: float, device: torch.device) -> Tensor:
+def lanczos(to: np.ndarray, to_mm: float, source: np.ndarray, source_mm: float, device: torch.device | str) -> Tensor:
     """The matrix that resamples values at the places `source` to the places `to`, given the pitch of each."""
     distance = (to[:, None] - source) / max(to_mm, source_mm)
     weights = np.sinc(distance) * np.sinc(distance / 3) * (abs(distance) < 3) * source_mm / max(to_mm, source_mm)

@@ -29,7 +29,7 @@ class Volume:
 
     @classmethod
     def from_array(cls, voxels: np.ndarray, spacing_mm: tuple[float, float, float]) -> Volume:
-        """Axial slices `[k, j, i]` with the patient's front in row 0, centred on the scan axis; spacing is (i, j, k)."""
+        """Axial slices `[k, j, i]` with the patient's front in row 0, centred in x and y; spacing is (i, j, k)."""
         voxels = voxels[None] if voxels.ndim == 2 else voxels
         affine = np.diag([*spacing_mm, 1.0])
         affine[:2, 3] = -(np.array(voxels.shape[:0:-1][:2]) - 1) / 2 * spacing_mm[:2]

@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from engine_scenes import GRID, anatomy, hu, phantom, rms, shared, stored, truncated, with_metal
+from lsr_ct import Grid, LsrError, Settings, Volume, correct_truncation
+from scipy import ndimage
+
+DISTANCE = GRID.distance_mm()
+WHOLE = Settings(fov_mm=GRID.size_mm[0])
+TRUTH = hu(anatomy())
+
+
+def cropped(volume, rows=slice(45, -45), columns=slice(45, -45)):
+    return Volume.from_image(volume.to_image()[columns, rows])
+
+
+def on_grid(volume):
+    return sitk.GetArrayFromImage(
+        sitk.Resample(
+            volume.to_image(), stored(anatomy()).to_image(), sitk.Transform(), sitk.sitkNearestNeighbor, -1000
+        )
+    )
+
+
+def errors(volume, radius=100):
+    error = abs(on_grid(volume).clip(-1000) - TRUTH)
+    return error[:, radius - 3 > DISTANCE].mean(), error[:, (radius < DISTANCE) & (DISTANCE < 205)].mean()
+
+
+@pytest.mark.parametrize("reach", [1e-3, 0.15], ids=["rim", "tapered"])
+def test_cupping_goes_and_the_body_is_extended(reach):
+    volume = cropped(truncated(anatomy(), 100, reach))
+    result = correct_truncation(volume, WHOLE)
+    before, after = errors(volume), errors(result.volume)
+    assert after[0] < before[0] / 3 and after[1] < before[1] / 2
+    assert result.record.found["fom_radius_mm"] == pytest.approx(100, abs=1)
+    edge = abs(DISTANCE - 100) < 6
+    assert (on_grid(result.volume) - TRUTH)[:, edge].max() < 700, "no speck of the rim is left"
+    generated = result.generated.voxels
+    assert (generated[:, DISTANCE < 99] == 0).all() and (generated[:, (DISTANCE > 101) & (DISTANCE < 205)] == 100).all()
+    assert (result.volume.voxels[:, 0, 0] == -2048).all()
+
+
+def test_a_volume_cropped_to_a_circle_keeps_its_values():
+    volume = truncated(anatomy(), 100, None)
+    result = correct_truncation(cropped(volume), WHOLE).volume
+    assert (on_grid(result)[:, DISTANCE <= 100] == volume.voxels[:, DISTANCE <= 100]).all()
+    assert errors(result)[1] < errors(volume)[1] / 2
+
+
+@pytest.mark.parametrize("code", ["LPS", "RAI", "ASL"])
+def test_a_volume_cropped_to_a_rectangle_keeps_its_values_and_their_places(code):
+    volume = cropped(stored(anatomy()), slice(40, 150), slice(50, 135))
+    result = correct_truncation(sitk.DICOMOrient(volume.to_image(), code), WHOLE).volume
+    assert (on_grid(result)[:, 40:150, 50:135] == volume.voxels).all()
+    assert abs(on_grid(result) - TRUTH).mean() < 0.7 * abs(on_grid(volume) - TRUTH).mean()
+
+
+def test_an_oblique_scan_reaches_the_prior_upright():
+    turn = np.radians(35)
+    oblique = sitk.Image(stored(anatomy()).to_image())
+    oblique.SetDirection([np.cos(turn), -np.sin(turn), 0, np.sin(turn), np.cos(turn), 0, 0, 0, 1])
+    oblique.SetOrigin(np.reshape(oblique.GetDirection(), (3, 3)) @ oblique.GetOrigin())
+    turned = Volume.from_image(
+        sitk.Resample(stored(anatomy()).to_image(), oblique, sitk.Transform(), sitk.sitkBSpline, -1000)
+    )
+    turned.voxels[:, DISTANCE > 100] = -2048
+    straight, result = (on_grid(correct_truncation(v, WHOLE).volume) for v in (truncated(anatomy(), 100, None), turned))
+    assert abs(result - straight)[:, (DISTANCE > 110) & (DISTANCE < 200)].mean() < 30
+
+
+def test_a_patient_inside_the_field_keeps_every_value():
+    volume = truncated(anatomy(), 208, None)
+    result = correct_truncation(volume, Settings(fov_mm=500))
+    assert result.volume.voxels.shape[1] == 228
+    assert (on_grid(result.volume) == volume.voxels).all() and not result.generated.voxels.any()
+    assert "inside the field" in result.record.summary()
+
+
+def test_slices_outside_the_range_are_only_padded():
+    volume = truncated(anatomy(), 100, 0.15)
+    result = correct_truncation(volume, Settings(fov_mm=400, slices=(1, 1))).volume.voxels
+    assert (result[0] == volume.voxels[0]).all() and (result[1] != volume.voxels[1]).any()
+
+
+def test_both_corrections_together():
+    scan, clear = with_metal(anatomy(), [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)])
+    volume, where = truncated(scan, 110, 1e-3), clear & (DISTANCE < 105)
+    both, alone = (correct_truncation(volume, Settings(fov_mm=400, metal=metal)) for metal in (True, False))
+    assert rms((both.volume.voxels - TRUTH)[where]) < 0.6 * rms((alone.volume.voxels - TRUTH)[where])
+    assert {(entry.task, entry.method) for entry in both.record.slices} == {("metal", "lsr"), ("truncation", "lsr")}
+    assert both.generated.voxels[0, 121, 96] > 30 and both.volume.voxels.max() == alone.volume.voxels.max() == 3071
+
+
+@pytest.mark.parametrize(
+    ("scale", "cause"),
+    [(1, "phantom"), (0.35, "under 120 mm"), (0.03, "under 120 mm")],
+    ids=["phantom", "cat", "mouse"],
+)
+def test_no_chest_is_invented_around_other_objects(scale, cause):
+    grid = Grid.square(192, 2.2 * scale)
+    truth, settings = phantom() if scale == 1 else anatomy(), Settings(fov_mm=400 * scale, air=-1000, water=0)
+    rim, crop = (truncated(truth, 100 * scale, reach, grid) for reach in (1e-4, None))
+    result = correct_truncation(rim, settings)
+    assert cause in result.record.summary() and not result.generated.voxels.any()
+    assert (result.volume.voxels[:, DISTANCE > 101] == -2048).all()
+    before, after = (abs(volume.voxels - hu(truth))[:, DISTANCE < 97].mean() for volume in (rim, result.volume))
+    assert after < before / 3
+    assert (correct_truncation(crop, settings).volume.voxels == crop.voxels).all()
+
+
+def test_a_classical_method_flattens_the_rim_and_loads_no_model():
+    volume = truncated(anatomy(), 100, 1e-3)
+    result = correct_truncation(volume, Settings(fov_mm=400, method="adt"))
+    assert errors(result.volume)[0] < errors(volume)[0] / 3 and result.record.model_sha256 is None
+    with pytest.raises(LsrError, match="other kind of artifact"):
+        correct_truncation(volume, Settings(method="nmar"))
+
+
+def test_a_field_beside_the_scan_is_refused():
+    with pytest.raises(LsrError, match="almost none"):
+        correct_truncation(stored(anatomy()), Settings(fom_radius_mm=50, fom_centre_mm=(900, 0)))
+
+
+def test_the_rim_of_a_real_arm_goes():
+    volume = shared("real/arm-past-field.nrrd")
+    result = correct_truncation(volume, Settings(slices=(2, 2))).volume.voxels
+    before, after = (ndimage.maximum_filter(voxels[2], 3)[140:190, :35].max() for voxels in (volume.voxels, result))
+    assert before > 400 and after < 100
+    assert abs(result[2].astype(int) - volume.voxels[2])[150:300, 180:330].mean() < 5
