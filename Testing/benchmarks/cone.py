@@ -224,10 +224,11 @@ def speed(ct, work):
     for index, row in enumerate(stored):
         row[:] = [np.interp(cone.rays.detector_mm, scanner().rays.detector_mm, v) * MU for v in paths_mm[index // 12]]
     for method in ("water-cylinder", "lsr"):
-        began = time.perf_counter()
+        began = time.perf_counter(), time.process_time()
         correct_projections(stored, cone, Settings(method=method), size=512)
         peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(f"{method}: {time.perf_counter() - began:.0f} s, peak {peak_gb:.1f} GB with the mapped files", flush=True)
+        wall, cpu = time.perf_counter() - began[0], time.process_time() - began[1]
+        print(f"{method}: {wall:.0f} s ({cpu:.0f} s of CPU), peak {peak_gb:.1f} GB with the mapped file", flush=True)
 
 
 if __name__ == "__main__":

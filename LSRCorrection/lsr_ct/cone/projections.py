@@ -26,7 +26,7 @@ from .metal import MetalInCone, search_slices_mm
 from .missing_rays import MissingRays, added_bins, by_slice, row_groups
 from .panel import Panel
 
-WIDEST_CONE_DEG = 6.0
+WIDEST_CONE_DEG = 9.0  # beyond this, FDK itself errs by well over 10 HU in a chest
 _MAP_PIXEL_MM = 2.0
 
 
