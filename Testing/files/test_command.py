@@ -170,6 +170,10 @@ def test_refusals_take_one_line_come_before_the_work_and_change_nothing(folder, 
     os.link("in.nrrd", "hard.nrrd")
     os.mkdir("mine")
     (folder / "mine/notes").write_text("mine")
+    np.save("s.npy", np.zeros((4, 9)))
+    (folder / "g.json").write_text(
+        '{"beam": "parallel", "views": 4, "arc_deg": 180, "bin_mm": 1, "slice_mm": 1, "mu_water_per_mm": 0.02}'
+    )
     before = contents(folder)
     assert lsr(line) in (1, 2)
     (said,) = capsys.readouterr().err.splitlines()

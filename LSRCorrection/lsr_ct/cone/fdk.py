@@ -1,8 +1,8 @@
 """Cone-beam back projection, and with it the reconstruction of Feldkamp, Davis and Kress (JOSA A 1984).
 
 All voxels of one pixel meet the detector in the same bins, and all pixels at one depth in the same rows. So each view
-is first resampled from rows to slices once for each thin layer of depth. Back projection then interpolates whole columns
-of slices from that table, which `embedding_bag` does many times faster than a look-up for each voxel.
+is first resampled from rows to slices once for each thin layer of depth. Back projection then interpolates whole
+columns of slices from that table, which `embedding_bag` does many times faster than a look-up for each voxel.
 """
 
 from dataclasses import dataclass
