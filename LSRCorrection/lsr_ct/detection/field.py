@@ -12,7 +12,8 @@ from ..volumes.stack import Stack
 
 _SAMPLED_SLICES = 12
 _RINGS = 6
-_BLENDED, _FULL = 0.6, 0.85  # densities of a ring, as shares of the innermost
+_TISSUE = 900  # HU above air
+_FULL = 0.85  # a ring this dense, as a share of the innermost, is not blended with the padding
 _LEAST_ARC = 0.06  # the share of a circle that must be seen for it to count
 
 
@@ -63,8 +64,10 @@ def _from_padding(stack: Stack) -> Field:
     field = _enclosing_arc(scanned, grid)
     # Padding at the value of air also surrounds any round object in noise-free air. A field reaches the image's edge,
     # or ends more sharply than an object can.
-    if field and (fill is not None or _reaches_the_edge(field, grid) or _ends_sharply(field, stack, sample)):
-        return _without_dark_fringe(field, stack, sample)
+    if field:
+        rings = _rings(field, stack, sample)
+        if fill is not None or _reaches_the_edge(field, grid) or _ends_sharply(rings):
+            return Field(field.radius_mm - _dark_rings(rings) * max(grid.pixel_mm) / 2, field.centre)
     inscribed = Field(min(grid.size_mm) / 2)
     return rectangle if (scanned & (grid.distance_mm() > inscribed.radius_mm + 2)).any() else inscribed
 
@@ -126,15 +129,18 @@ def _rings(field: Field, stack: Stack, sample: np.ndarray) -> list[np.ndarray]:
     return [(stack.scale.hu_of(sample[:, ring == k]) + 1000).clip(0) for k in range(_RINGS) if (ring == k).any()]
 
 
-def _ends_sharply(field: Field, stack: Stack, sample: np.ndarray) -> bool:
-    """Whether the outermost pixels are as dense as those just within, and not all alike as a drawn disc's are."""
-    rings = _rings(field, stack, sample)
-    outermost, within = (np.percentile(ring.clip(max=900), 99) for ring in (rings[0], rings[-1]))
-    return bool(outermost > _FULL * within and rings[0].std() > 0)
+def _densest(ring: np.ndarray) -> float:
+    return float(np.percentile(ring.clip(max=_TISSUE), 99))
 
 
-def _without_dark_fringe(field: Field, stack: Stack, sample: np.ndarray) -> Field:
+def _ends_sharply(rings: list[np.ndarray]) -> bool:
+    """Whether the outermost pixels get as dense as those just within, and are not all alike as a drawn disc's are."""
+    return _densest(rings[0]) > _FULL * _densest(rings[-1]) and bool(rings[0].std() > 0)
+
+
+def _dark_rings(rings: list[np.ndarray]) -> int:
     """Some scanners put a ring of air just inside their padding, and resampling blends the two."""
-    densities = np.array([ring.clip(max=900).mean() for ring in _rings(field, stack, sample)])
-    dark = int((densities >= _FULL * densities[-1]).argmax()) if densities[0] < _BLENDED * densities[-1] - 10 else 0
-    return Field(field.radius_mm - (dark + (dark > 0)) * max(stack.grid.pixel_mm) / 2, field.centre)
+    if _densest(rings[-1]) < _TISSUE / 2 or _densest(rings[0]) > _FULL * _densest(rings[-1]):
+        return 0
+    densities = np.array([ring.clip(max=_TISSUE).mean() for ring in rings])
+    return int((densities >= _FULL * densities[-1]).argmax()) + 1

@@ -35,7 +35,9 @@ class Filler:
             return
         used = completion.widen(torch.from_numpy(measurement.used)[None])[0].numpy()
         zoom = max(0.6, (reach_mm + 6 * (not measurement.truncated)) / (run.prior.canvas().size_mm[0] / 2))
-        learned = LearnedCompletion(run, completion.rays, used, max(zoom, 1) if run.paper else zoom)
+        learned = LearnedCompletion(
+            run, completion.rays, used, max(zoom, 1) if run.paper else zoom, truncated=measurement.truncated
+        )
         if measurement.truncated and used.any(1).all() and run.prior.architecture.reads_damage and not run.paper:
             sample = sorted({len(measurement) * sixth // 6 for sixth in (1, 3, 5)})
             if cause := learned.why_not(*map(completion.widen, measurement.read(sample, run.device))):

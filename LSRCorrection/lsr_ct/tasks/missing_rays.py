@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,13 +19,14 @@ from ..tomo.completion import Completion
 from ..tomo.geometry import Rays
 from ..tomo.inpainting import bridge, nearest_measured, taper
 from ..tomo.redundancy import TURN, Sweep
-from ..tomo.resampling import blur
+from ..tomo.resampling import Resampler, blur
 from .evidence import misfit_hu, why_not_extend
 from .run import Run, slice_records
 
-EFFORT = Effort(first_steps=30, next_steps=10, pull=3e-5, rate=0.12)
+EFFORT = Effort(first_steps=30, next_steps=10, pull=5e-5, rate=0.1)
+TRUNCATION_EFFORT = Effort(first_steps=40, next_steps=10, pull=1e-5, rate=0.15)
 TAUGHT_VIEWS = 300  # the views in half a turn with which the encoder was trained
-HOLD, SHARPEN = 3e3, 1.0
+HOLD, SHARPEN = 3e3, 0.5
 FADE_MM = 40.0
 
 
@@ -41,9 +44,11 @@ class LearnedCompletion:
         zoom: Of the prior's canvas, which must hold everything that the rays cross.
     """
 
-    def __init__(self, run: Run, rays: Rays, used: np.ndarray, zoom: float) -> None:
+    def __init__(self, run: Run, rays: Rays, used: np.ndarray, zoom: float, *, truncated: bool) -> None:
         self._run, self._rays, self._grid = run, rays, run.prior.canvas(zoom)
-        self.searcher = run.searcher(EFFORT)
+        self._truncated = truncated
+        self.searcher = run.searcher(TRUNCATION_EFFORT if truncated else EFFORT)
+        self._wider = Resampler(self._grid, run.prior.canvas(1.1 * zoom), run.device)
         grid, pixel_mm = self._grid, self._grid.pixel_mm[0]
         self._projector = run.projector(grid, rays)
         self._coarse = CoarseRays(rays, used, pixel_mm, np.pi / TAUGHT_VIEWS)
@@ -67,7 +72,12 @@ class LearnedCompletion:
         image = projector.fbp(taper(wide.widen(coarse), wide.widen(weights) > 0, wide.rays), "ram-lak")
         coverage = projector.back_project(blur(wide.widen(weights), (0, 0.6))) / torch.pi
         coverage = torch.where(coverage > 0.995, 1, coverage.clamp(min=0)) * self._density
-        return self._run.prior.encode(image, coverage, mirror=True), image, coverage
+        estimate = self._run.prior.encode(image, coverage, mirror=True)
+        if self._truncated:  # the level inside the field rests on the encoder, so a second zoom is averaged in
+            seen = self._wider.there(image), self._wider.there(coverage).clamp_(0, 1)
+            other = self._wider.back(self._run.prior.encode(*seen, mirror=True).images)
+            estimate = dataclasses.replace(estimate, images=(estimate.images + other) / 2)
+        return estimate, image, coverage
 
     def _misfit_hu(self, images: Tensor, coarse: Tensor, weights: Tensor, coverage: Tensor) -> Tensor:
         residual = bridge(coarse - self._coarse_projector.project(images), weights > 0)
@@ -93,7 +103,7 @@ class LearnedCompletion:
         def misfit() -> Misfit:
             on_rays = ray_misfit(self._coarse_projector, coarse, weights, plain=self._run.paper)
             terms: list[tuple[float, Misfit]] = [(1, lambda images, rows: on_rays(images * self._support, rows))]
-            if task == "truncation" and not self._run.paper:
+            if self._truncated and not self._run.paper:
                 # The measured rays hardly fix the level inside the field, so a free search drifts away from it.
                 held = pixel_misfit(estimate.images, (coverage == 1).float(), block=max(1, self._grid.shape[0] // 16))
                 terms += [(HOLD, held), (SHARPEN, vagueness(coverage < 1))]

@@ -56,7 +56,9 @@ class InteriorBiases:
             np.gradient(radii_mm) * (depth_mm > band_mm[0]) * (depth_mm < band_mm[1]), device=device
         )[:, None]
         last_mm = max(radius_mm - 1.3 * max(grid.pixel_mm), radius_mm / 2)
-        self._rise_radii = (np.searchsorted(radii_mm, [last_mm, 0.88 * last_mm]) - 1).tolist()
+        self._rise_radii = (
+            np.searchsorted(radii_mm, [last_mm, last_mm - 2 * max(grid.pixel_mm), 0.85 * last_mm]) - 1
+        ).tolist()
         area = radii_mm * np.gradient(radii_mm) * (radii_mm < last_mm)
         self._area = area[:, None] / area.sum()
         outer = radius_mm * (1 + np.array(_BEYOND))
@@ -101,8 +103,8 @@ class InteriorBiases:
 
     def rise_at_rim(self, images: Tensor) -> Tensor:
         """How much brighter the rim is than the image just within, at least, along the brightest 15 degrees of it."""
-        outer, inner = self._polar(images)[:, self._rise_radii].unbind(1)
-        return (outer - inner).repeat(1, 2).unfold(1, _ANGLES // 24, 1).amin(2).amax(1)
+        last, near, inner = self._polar(images)[:, self._rise_radii].unbind(1)
+        return (last - inner).minimum(2 * (near - inner)).repeat(1, 2).unfold(1, _ANGLES // 24, 1).amin(2).amax(1)
 
     def at_rim(self, coefficients: Tensor, tissue: Tensor) -> Tensor:
         """Each bias's mean size in the tissue just inside the rim."""
