@@ -82,7 +82,7 @@ def test_a_mixed_cohort(folder, in_process, capsys):
     np.testing.assert_array_equal(read_volume("out/site/clean.nii.gz.lsr/corrected.nii.gz").voxels, body())
     with Image.open("out/a.nrrd.lsr/sheet.png") as sheet:
         assert sheet.size == (3 * 388 - 4, 2 * 408)
-    reports = [path.read_text() for path in folder.glob("out/**/*") if path.suffix in (".json", ".csv")]
+    reports = [path.read_text(encoding="utf-8") for path in folder.glob("out/**/*") if path.suffix in (".json", ".csv")]
     assert not any(word in text for text in (*reports, *capsys.readouterr()) for word in (PATIENT_ID, "ller"))
 
 

@@ -194,7 +194,7 @@ def test_wrong_input_is_named_and_costs_no_model(scans, trained, tmp_path, capsy
 def test_a_newer_or_damaged_checkpoint_is_refused_until_a_restart(scans, tmp_path):
     run = Run(scans=scans, model=tmp_path / "m.safetensors", recipe=dataclasses.replace(TINY, steps=1, batch=2))
     run.folder.mkdir()
-    save_file({}, run.folder / "checkpoint.safetensors", {"lsr": json.dumps({"version": 2})})
+    save_file({"step": torch.zeros(1)}, run.folder / "checkpoint.safetensors", {"lsr": json.dumps({"version": 2})})
     with pytest.raises(LsrError, match="newer release"):
         train(run, ALONE)
     (run.folder / "checkpoint.safetensors").write_bytes(b"cut short")

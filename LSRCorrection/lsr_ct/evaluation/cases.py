@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..files.find import Source
 from ..simulation.pose import Pose, place
 from ..tomo.geometry import Grid
-from ..training.scans import ScanFile, Screening
+from ..training.scans import Screening
 from ..volumes.stack import Stack
 
 RUN = 3  # slices that are corrected together, so that one can start from the last
@@ -43,7 +44,7 @@ class Case:
 
 
 def choose_cases(
-    patients: Mapping[str, Sequence[ScanFile]], slices: int, screening: Screening, seed: int
+    patients: Mapping[str, Sequence[Source]], slices: int, screening: Screening, seed: int
 ) -> Iterator[Case]:
     """Cases with at most so many slices in all. Every patient gives one scan before any gives two."""
     names = [str(name) for name in np.random.default_rng(seed).permutation(np.array(list(patients), object))]

@@ -10,6 +10,7 @@ from scipy import ndimage
 from ..detection.field import Field
 from ..errors import LsrError
 from ..tomo.geometry import Grid
+from ..volumes.checks import check_memory
 from ..volumes.stack import Stack
 from ..volumes.volume import Volume
 
@@ -41,6 +42,7 @@ class Extension:
         rows, columns = (n + sum(margin) for n, margin in zip(stack.grid.shape, margins, strict=True))
         if max(rows, columns) > _WIDEST_PIXELS:
             raise LsrError(f"A field of {fov_mm:g} mm would be {max(rows, columns)} pixels wide. Choose a smaller one.")
+        check_memory(stack.count * rows * columns * stack.voxels.itemsize)
         self.grid = Grid((rows, columns), stack.grid.pixel_mm)
         self.window = tuple(slice(before, before + n) for n, (before, _) in zip(stack.grid.shape, margins, strict=True))
         down, right = (

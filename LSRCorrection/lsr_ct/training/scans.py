@@ -1,14 +1,12 @@
-"""Finds the scans in a folder, and the clean slices in a scan. Free of torch."""
+"""Finds the patients in a folder, and the clean slices in a scan. Free of torch."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +14,8 @@ from scipy import ndimage
 
 from ..detection.metal import MetalFinder
 from ..errors import LsrError
-from ..files.dicom.series import survey
+from ..files.find import Source, find_scans
 from ..files.folders import files_under
-from ..files.formats import volume_ending
 from ..files.read import read_volume
 from ..settings import Settings
 from ..volumes.stack import Stack
@@ -29,25 +26,7 @@ LONGEST_CUT_MM = 100.0
 MOST_TILT_DEG, MOST_STRETCH = 35.0, 1.5
 
 
-@dataclass(frozen=True)
-class ScanFile:
-    """A volume file, or one series in a DICOM folder."""
-
-    path: Path
-    series: str | None = None
-
-
-def find_scans(folder: Path) -> Iterator[ScanFile]:
-    """Every volume file and every CT series, at any depth. Damaged ones are among them, and fail when read."""
-    for place, group in itertools.groupby(files_under(folder), lambda path: path.parent):
-        paths = list(group)
-        yield from (ScanFile(path) for path in paths if volume_ending(path))
-        found = survey(path for path in paths if not volume_ending(path))
-        yield from (ScanFile(place, series.uid) for series in found.series)
-        yield from map(ScanFile, found.damaged[:1])
-
-
-def find_patients(folder: Path, *, loose_files: bool = False) -> dict[str, list[ScanFile]]:
+def find_patients(folder: Path, *, loose_files: bool = False) -> dict[str, list[Source]]:
     """The scans under each sub-folder, by its name.
 
     Args:
@@ -55,7 +34,7 @@ def find_patients(folder: Path, *, loose_files: bool = False) -> dict[str, list[
     """
     if not folder.is_dir():
         raise LsrError(f"{folder} is not a folder. Give a folder with a sub-folder of scans for each patient.")
-    patients: dict[str, list[ScanFile]] = {}
+    patients: dict[str, list[Source]] = {}
     for scan in find_scans(folder):
         parts = scan.path.relative_to(folder).parts
         if not loose_files and (not parts or (folder / parts[0]).is_file()):
@@ -68,7 +47,7 @@ def find_patients(folder: Path, *, loose_files: bool = False) -> dict[str, list[
     return dict(sorted(patients.items()))
 
 
-def fingerprint(folder: Path, patients: Mapping[str, Sequence[ScanFile]]) -> str:
+def fingerprint(folder: Path, patients: Mapping[str, Sequence[Source]]) -> str:
     """Changes when scans are added, removed, renamed or resized, but not when their folder is moved or copied."""
     listing = []
     for scan in (scan for own in patients.values() for scan in own):
@@ -86,7 +65,7 @@ class Screening:
         self._slices: Counter[str] = Counter()
         self._scans: list[str] = []
 
-    def read(self, scan: ScanFile) -> tuple[Stack, list[int]] | None:
+    def read(self, scan: Source) -> tuple[Stack, list[int]] | None:
         """A scan and the indices of its clean slices, or `None` if it has none."""
         try:
             stack = Stack(read_volume(scan.path, scan.series), Settings())

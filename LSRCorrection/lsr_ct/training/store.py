@@ -10,11 +10,12 @@ import numpy as np
 from scipy import ndimage
 
 from ..files.atomic import atomic_path
+from ..files.find import Source
 from ..prior.network import Architecture
 from ..progress import Progress
 from ..simulation.pose import Pose, place
 from ..tomo.geometry import Grid
-from .scans import ScanFile, Screening
+from .scans import Screening
 from .team import Team
 
 STORE_VERSION = 1
@@ -43,7 +44,7 @@ class SliceStore:
 
 def open_store(
     folder: Path,
-    patients: Mapping[str, Sequence[ScanFile]],
+    patients: Mapping[str, Sequence[Source]],
     fingerprint: str,
     architecture: Architecture,
     team: Team,
@@ -68,7 +69,7 @@ def is_small(hu: np.ndarray, pixel_mm: float) -> bool:
     return bool(np.bincount(labels.ravel())[1:].max(initial=0) * pixel_mm**2 < 100 * SMALL_CM2)
 
 
-def _build(folder: Path, patients: Mapping[str, Sequence[ScanFile]], canvas: Grid, progress: Progress) -> None:
+def _build(folder: Path, patients: Mapping[str, Sequence[Source]], canvas: Grid, progress: Progress) -> None:
     scans = [(name, scan) for name, own in patients.items() for scan in own]
     screening, small = Screening(), []
     counts: dict[str, int] = {}
