@@ -120,10 +120,10 @@ class MetalRepair:
         )
         is_clean = (mean_over(hardening**2, around) < FAINTEST_HARDENING**2) & around.flatten(1).any(1)
         is_clean &= mean_over(blur((stored - image) * ~halo, 1.0) ** 2, around) < FAINTEST_STREAKS**2
-        image = calm(traced.reconstruct(filled + kept), guess, (stored - image) * ~halo)
+        image = traced.reconstruct(filled + kept)
 
         # A second look helps as far as the trace was credible. Otherwise the encoder would correct twice.
-        second = self._encode(image, torch.where(near, stored, softened), coverage)
+        second = self._encode(blur(image, 0.6), torch.where(near, stored, softened), coverage)
         credit = (kept * surplus).sum((1, 2), keepdim=True) / (surplus**2).sum((1, 2), keepdim=True).clamp(min=1e-6)
         images = torch.lerp(first.images, second.images, (1.5 * credit.clamp(min=0).sqrt()).clamp(max=1))
         guess, steps = self._search(traced, indices, dataclasses.replace(second, images=images), image)
