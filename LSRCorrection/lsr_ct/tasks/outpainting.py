@@ -11,21 +11,23 @@ from ..detection.field import Field
 from ..prior.prior import TAUGHT_RANGE, Estimate
 from ..search.misfits import pixel_misfit
 from ..search.searcher import Effort
-from ..tomo.resampling import Resampler
+from ..tomo.resampling import Resampler, blur
 from ..volumes.stack import Stack
 from .evidence import misfit_hu, why_not_extend
 from .run import Run
 
 # No ray outside the field is known, so a search has nothing to add to the encoder's answer.
 EFFORT = Effort(first_steps=0, next_steps=0, pull=1e-6, rate=0.05)
-ZOOMS = 1.1, 0.9
+ZOOMS = 1.1, 0.9, 0.75
 
 
 class Outpainter:
-    """Averages four passes of the encoder: two zooms, each also mirrored. Their errors partly cancel.
+    """Averages passes of the encoder at several zooms, each also mirrored. Their errors partly cancel.
+
+    The closest zoom sees the finest detail but too little around the field, so it counts only inside.
 
     Attributes:
-        canvas: The wider of the two canvases, on which the answers lie.
+        canvas: The widest canvas, on which the answers lie.
     """
 
     def __init__(self, run: Run, stack: Stack, field: Field, known: Tensor) -> None:
@@ -33,10 +35,13 @@ class Outpainter:
         self.searcher = run.searcher(EFFORT)
         width_mm = min(2 * field.radius_mm, max(stack.grid.size_mm))
         zoom = max(1, (width_mm + 60) / run.prior.canvas().size_mm[0])
-        self.canvas, self._close = (
-            Resampler(stack.grid, run.prior.canvas(zoom * z), run.device, field.centre, stack.roll) for z in ZOOMS
+        self.canvas, *closer = (
+            Resampler(stack.grid, run.prior.canvas(zoom * z), run.device, field.centre, stack.roll)
+            for z in ZOOMS
+            if z >= ZOOMS[1] or z * zoom * run.prior.canvas().size_mm[0] > width_mm + 40
         )
-        self._between = Resampler(self.canvas.grid, self._close.grid, run.device)
+        self._closer = [(canvas, Resampler(self.canvas.grid, canvas.grid, run.device)) for canvas in closer]
+        self._inside = blur(self.canvas.there(known[None]) > 0.01, 2.0).mul_(2).clamp_(max=1)
 
     def _seen(self, scan: Tensor, canvas: Resampler) -> tuple[Tensor, Tensor]:
         """The slices on a canvas, with no blur across the field's edge, and the pixels that show them."""
@@ -45,8 +50,11 @@ class Outpainter:
         return canvas.there(scan.clamp(max=TAUGHT_RANGE[1]) * self._known) / share.clamp(min=0.5) * shown, shown
 
     def estimate(self, scan: Tensor) -> Estimate:
-        wide, close = (self._prior.encode(*self._seen(scan, c), mirror=True) for c in (self.canvas, self._close))
-        images = torch.lerp(wide.images, self._between.back(close.images), self._between.reach / 2)
+        wide = self._prior.encode(*self._seen(scan, self.canvas), mirror=True)
+        images = wide.images
+        for count, (canvas, between) in enumerate(self._closer, 2):
+            other = between.back(self._prior.encode(*self._seen(scan, canvas), mirror=True).images)
+            images = torch.lerp(images, other, (between.reach if count == 2 else self._inside) / count)
         return dataclasses.replace(wide, images=images)
 
     def search(self, indices: list[int], estimate: Estimate, unbiased: Tensor) -> tuple[Tensor, list[int]]:
