@@ -25,8 +25,8 @@ def start(temporary):
 
 def is_serving(process):
     """Whether the worker has got as far as loading the engine."""
-    with open(f"/proc/{process}/maps") as libraries:
-        return "libtorch" in libraries.read()
+    with open(f"/proc/{process}/maps", "rb") as libraries:
+        return b"libtorch" in libraries.read()
 
 
 def test_the_scan_is_private_and_closing_ends_the_launchers_child(scene, temporary):
