@@ -59,5 +59,6 @@ def join_team(device: torch.device) -> Iterator[Team]:
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
     try:
         yield Team(device, distributed.get_rank(), local_rank, distributed.get_world_size())
+        distributed.barrier()  # torch 2.2 can deadlock if the group ends while its threads still hold our tensors
     finally:
         distributed.destroy_process_group()
