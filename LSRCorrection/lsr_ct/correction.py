@@ -57,8 +57,7 @@ def correct(
             extension = correct_truncation(run, stack.holding(volume), field)
             extension.add_generated(generated)
             volume, generated = extension.corrected, extension.generated
-    record.slices.sort(key=lambda entry: entry.index)
-    record.seconds = time.perf_counter() - began
+    record.finish(time.perf_counter() - began)
     return Result(volume=volume, generated=generated, record=record)
 
 

@@ -54,6 +54,11 @@ class Record:
     def slices_changed(self) -> int:
         return len({entry.index for entry in self.slices})
 
+    def finish(self, seconds: float) -> None:
+        """Note the time taken, and put the slices in order: chains finish them out of order."""
+        self.seconds = seconds
+        self.slices.sort(key=lambda entry: entry.index)
+
     def summary(self) -> str:
         """What was done, in a sentence, followed by the notes."""
         count = self.slices_changed

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..errors import LsrError
 from ..progress import Progress, silent
 from ..record import Record
 from ..result import Result
 from ..settings import Settings
 from ..tasks.run import Run, percent
-from ..tasks.sinogram import SIZES
+from ..tasks.sinogram import output_grid
 from ..tomo.geometry import Grid
 from ..volumes.checks import check_memory, check_shape
 from ..volumes.volume import Volume
@@ -51,9 +50,8 @@ def correct_projections(
         keep_sinogram: Return the completed projections as well. Large ones are mapped from a temporary file.
     """
     began = time.perf_counter()
-    if not SIZES[0] <= size <= SIZES[1]:
-        raise LsrError(f"The image would be {size} pixels wide. Give a size from {SIZES[0]} to {SIZES[1]}.")
-    panel, grid = Panel(projections, measured, geometry), Grid.square(size, settings.fov_mm / size)
+    grid = output_grid(size, settings.fov_mm)
+    panel = Panel(projections, measured, geometry)
     count = max(1, round(len(panel) * geometry.centre_row_mm / geometry.slice_mm))
     check_shape((count, size, size))
     check_memory(4 * count * size**2)
@@ -83,8 +81,7 @@ def correct_projections(
     if (widest := math.degrees(math.atan(abs(z_mm).max() / geometry.rays.source_to_centre_mm))) > WIDEST_CONE_DEG:
         limit_mm = geometry.rays.source_to_centre_mm * math.tan(math.radians(WIDEST_CONE_DEG))
         run.note(f"The cone reaches {widest:.0f} degrees. Slices beyond z = ±{limit_mm:.0f} mm are less exact.")
-    run.record.slices.sort(key=lambda entry: entry.index)
-    run.record.seconds = time.perf_counter() - began
+    run.record.finish(time.perf_counter() - began)
     volume, share = (Volume.from_array(part, (*grid.pixel_mm, geometry.slice_mm)) for part in (voxels, generated))
     volume.affine[2, 3] = share.affine[2, 3] = z_mm[0]
     return Result(volume=volume, generated=share, record=run.record, sinogram=values if keep_sinogram else None)

@@ -24,6 +24,12 @@ from .sinogram_metal import MetalInRays
 SIZES = 8, 4096
 
 
+def output_grid(size: int, fov_mm: float) -> Grid:
+    if not SIZES[0] <= size <= SIZES[1]:
+        raise LsrError(f"The image would be {size} pixels wide. Give a size from {SIZES[0]} to {SIZES[1]}.")
+    return Grid.square(size, fov_mm / size)
+
+
 def correct_sinogram(
     sinogram: np.ndarray,
     geometry: ScanGeometry,
@@ -45,10 +51,9 @@ def correct_sinogram(
         keep_sinogram: Return the completed sinogram as well.
     """
     began = time.perf_counter()
-    if not SIZES[0] <= size <= SIZES[1]:
-        raise LsrError(f"The image would be {size} pixels wide. Give a size from {SIZES[0]} to {SIZES[1]}.")
+    grid = output_grid(size, settings.fov_mm)
     original = measurement = Measurement(sinogram, measured, geometry)
-    count, grid = len(original), Grid.square(size, settings.fov_mm / size)
+    count = len(original)
     run = Run(Record(settings=settings), progress, count * (1 + settings.metal))
     completed = np.array(original.values, np.float32) if keep_sinogram or settings.metal else original.values
     in_rays = MetalInRays(run, original, grid) if settings.metal else None
@@ -79,8 +84,7 @@ def correct_sinogram(
         voxels[batch], generated[batch] = hounsfield(images * seen), percent(lost * seen)
         run.report(records, len(batch))
 
-    run.record.slices.sort(key=lambda entry: entry.index)
-    run.record.seconds = time.perf_counter() - began
+    run.record.finish(time.perf_counter() - began)
     spacing = (*grid.pixel_mm, geometry.slice_mm)
     return Result(
         volume=Volume.from_array(voxels, spacing),
