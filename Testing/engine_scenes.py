@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lsr_ct.files.read import read_volume
+from lsr_ct.io.read import read_volume
 from lsr_ct.simulation.phantom import torso
 from lsr_ct.tomo.backends import make_projector
 from lsr_ct.tomo.geometry import Grid, Rays, centred
 from lsr_ct.tomo.inpainting import taper
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.volume.volume import Volume
 from scipy import ndimage
 
 SHARED = Path(__file__).parents[2] / "shared" / "ct"

@@ -3,9 +3,9 @@
 import copy
 
 import numpy as np
-from lsr_ct.files.dicom.pixels import save
-from lsr_ct.files.write import write_volume
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.io.dicom.pixels import save
+from lsr_ct.io.write import write_volume
+from lsr_ct.volume.volume import Volume
 from pydicom import Dataset, uid
 
 PATIENT_NAME, PATIENT_ID = "Müller^Zoë", "ID4711"

@@ -3,10 +3,10 @@
 from functools import cache
 
 import numpy as np
-from lsr_ct.files.write import write_volume
+from lsr_ct.io.write import write_volume
 from lsr_ct.simulation.phantom import torso
 from lsr_ct.tomo.geometry import Grid
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.volume.volume import Volume
 
 GRID = Grid.square(96, 500 / 96)
 

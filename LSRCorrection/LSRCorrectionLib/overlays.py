@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import slicer
 import vtk
-from lsr_ct.detection.field import Field
 from lsr_ct.tomo.geometry import Grid
+from lsr_ct.truncation.field import Field
 from vtk.util import numpy_support
 
 from . import nodes, segments

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 
 import numpy as np
-from lsr_ct.detection.field import find_field
-from lsr_ct.detection.metal import MetalFinder
 from lsr_ct.errors import LsrError
+from lsr_ct.metal.segmentation import MetalFinder
 from lsr_ct.settings import Settings
-from lsr_ct.volumes.stack import Stack
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.truncation.field import find_field
+from lsr_ct.volume.stack import Stack
+from lsr_ct.volume.volume import Volume
 
 from . import nodes
 from .nodes import Node

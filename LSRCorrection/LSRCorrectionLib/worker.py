@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lsr_ct.errors import LsrError
-from lsr_ct.files.failures import OUT_OF_MEMORY
+from lsr_ct.io.failures import OUT_OF_MEMORY
 from lsr_ct.settings import Settings
 from lsr_ct.threads import wait_briefly
 
@@ -74,7 +74,7 @@ def explain(error: Exception) -> str:
 def _correct(exchange: Exchange) -> None:
     import numpy as np
     from lsr_ct.correction import correct
-    from lsr_ct.volumes.volume import Volume
+    from lsr_ct.volume.volume import Volume
 
     from .region import generated_region
 

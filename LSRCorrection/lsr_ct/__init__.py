@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .tomo.geometry import Grid as Grid
     from .tomo.geometry import Rays as Rays
     from .tomo.scan import ScanGeometry as ScanGeometry
-    from .volumes.volume import Volume as Volume
+    from .volume.volume import Volume as Volume
 
 __version__ = VERSION
 
@@ -37,7 +37,7 @@ _MODULES = {
     "Grid": "tomo.geometry",
     "Rays": "tomo.geometry",
     "ScanGeometry": "tomo.scan",
-    "Volume": "volumes.volume",
+    "Volume": "volume.volume",
 }
 
 

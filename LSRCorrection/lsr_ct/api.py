@@ -12,7 +12,7 @@ from .errors import LsrError
 from .progress import Progress, silent
 from .result import Result
 from .settings import Settings
-from .volumes.volume import Volume
+from .volume.volume import Volume
 
 Scan = sitk.Image | np.ndarray | Volume
 Spacing = tuple[float, float, float]

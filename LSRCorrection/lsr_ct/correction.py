@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 
 import numpy as np
 
-from .detection.field import find_field
-from .detection.metal import MetalFinder
 from .errors import LsrError
+from .metal.segmentation import MetalFinder
 from .progress import Progress, silent
 from .record import Record
 from .result import Result
 from .settings import Settings
-from .volumes.stack import Stack
-from .volumes.volume import Volume
+from .truncation.field import find_field
+from .volume.stack import Stack
+from .volume.volume import Volume
 
 _LONGEST_PIXEL = 2.5  # times its width
 _STEEPEST_TILT_DEG = 35.0
@@ -22,43 +23,50 @@ _FEWEST_PIXELS = 16
 
 
 def correct(
-    volume: Volume, settings: Settings, *, mask: np.ndarray | None = None, progress: Progress = silent
+    volume: Volume,
+    settings: Settings,
+    *,
+    mask: np.ndarray | None = None,
+    reference: Volume | None = None,
+    progress: Progress = silent,
 ) -> Result:
-    """Apply the corrections that `settings` asks for. `mask`, laid out like the voxels, says where the metal is."""
+    """Apply the corrections that `settings` asks for.
+
+    Args:
+        mask: Where the metal is, laid out like the voxels.
+        reference: An earlier, complete scan of the same patient, from which the field is extended.
+    """
     began = time.perf_counter()
     if not (settings.metal or settings.truncation):
         raise LsrError("No correction is chosen. Choose metal, truncation or both.")
     stack, record = Stack(volume, settings), Record(settings=settings)
     _check_slices(stack)
     chosen = stack.chosen(settings.slices)
-    finder = MetalFinder(stack, settings.threshold_hu, mask)
-    with_metal = finder.slices(chosen) if settings.metal else []
-    if settings.metal and mask is None:
-        record.found["threshold_hu"] = finder.threshold_hu
-    if settings.metal and not with_metal:
-        where = "in the mask" if mask is not None else f"at or above {finder.threshold_hu:.0f} HU"
-        record.notes.append(
-            f"No metal was found {where}" + ("." if settings.truncation else ", so the volume is unchanged.")
-        )
+    field = find_field(stack, settings.fom_radius_mm, settings.fom_centre_mm)
+    result = Result(volume=volume, generated=stack.blank(np.uint8), record=record)
+    with_metal = []
+    if settings.metal:
+        finder = MetalFinder(stack, settings.threshold_hu, mask, field)
+        with_metal = finder.slices(chosen)
+        finder.report(record, with_metal)
+        result = dataclasses.replace(result, metal=stack.blank(np.uint8))
 
-    generated = stack.blank(np.uint8)
     if with_metal or settings.truncation:
         # Importing torch takes a second, which a scan with nothing to correct need not wait for.
-        from .tasks.metal import correct_metal
-        from .tasks.run import Run
-        from .tasks.truncation import correct_truncation
+        from .metal.volume import correct_metal
+        from .pipelines.run import Run
+        from .truncation.volume import correct_truncation
 
-        field = find_field(stack, settings.fom_radius_mm, settings.fom_centre_mm)
         run = Run(record, progress, len(with_metal) + len(chosen) * settings.truncation)
         if with_metal:
-            volume, generated = correct_metal(run, stack, field, finder, with_metal)
+            result = correct_metal(run, stack, field, finder, with_metal)
         if settings.truncation:
             record.found |= {"fom_radius_mm": field.radius_mm, "fom_centre_mm": list(stack.to_patient(field.centre))}
-            extension = correct_truncation(run, stack.holding(volume), field)
-            extension.add_generated(generated)
-            volume, generated = extension.corrected, extension.generated
+            extension = correct_truncation(run, stack.holding(result.volume), field)
+            extension.add_generated(result.generated)
+            result = Result(volume=extension.corrected, generated=extension.generated, record=record)
     record.finish(time.perf_counter() - began)
-    return Result(volume=volume, generated=generated, record=record)
+    return result
 
 
 def _check_slices(stack: Stack) -> None:

@@ -15,6 +15,7 @@ METAL_METHODS = ("lsr", "nmar", "linear")
 TRUNCATION_METHODS = ("lsr", "water-cylinder", "adt")
 CHOICES = {
     "method": tuple(dict.fromkeys(METAL_METHODS + TRUNCATION_METHODS)),
+    "inside": ("auto", "keep", "correct"),
     "recipe": ("default", "paper"),
     "start": ("previous", "encoder", "random"),
     "device": ("auto", "cpu", "cuda"),
@@ -34,6 +35,8 @@ class Settings:
         fom_radius_mm: Radius of the field of measurement.
         fom_centre_mm: Its centre in the patient's coordinates, (left, posterior) as in DICOM.
         fov_mm: Width of the extended field.
+        size: Pixels along each side of an extended volume, for planning systems that need a square matrix.
+        inside: Whether cupping is removed inside the field. `auto` does so only on evidence of it.
         slices: First and last slice to correct, counted from 0 along the scan axis in storage order.
         air: The grey value of air, for a volume that is not in HU.
         water: The grey value of water, likewise.
@@ -54,6 +57,8 @@ class Settings:
     fom_radius_mm: float | None = None
     fom_centre_mm: tuple[float, float] | None = None
     fov_mm: float = 500.0
+    size: int | None = None
+    inside: str = "auto"
     slices: tuple[int, int] | None = None
     air: float | None = None
     water: float | None = None

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from lsr_ct import Grid, Rays, ScanGeometry, Volume, make_projector
-from lsr_ct.files.geometry import write_geometry
-from lsr_ct.files.write import write_volume
+from lsr_ct.io.geometry import write_geometry
+from lsr_ct.io.write import write_volume
 from lsr_ct.simulation.phantom import torso
 from lsr_ct.simulation.sample import make_sample
 from lsr_ct.tomo.geometry import even_angles

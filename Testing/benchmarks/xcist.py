@@ -16,8 +16,8 @@ import gecatsim
 import numpy as np
 from gecatsim.reconstruction.pyfiles.recon import recon_direct
 from lsr_ct import Grid, Settings, correct_metal
-from lsr_ct.files.pictures import Tile, write_sheet
-from lsr_ct.files.read import read_volume
+from lsr_ct.io.pictures import Tile, write_sheet
+from lsr_ct.io.read import read_volume
 from scipy import ndimage
 
 CASES = {  # slab: (material, discs as (down, right, radius) in mm)

@@ -4,9 +4,9 @@ from engine_scenes import GRID, anatomy, ellipses, phantom, shared, stored, trun
 from hypothesis import given
 from hypothesis import strategies as st
 from lsr_ct import Grid, Settings, Volume
-from lsr_ct.detection.field import find_field
-from lsr_ct.detection.metal import MetalFinder
-from lsr_ct.volumes.stack import Stack
+from lsr_ct.metal.segmentation import MetalFinder
+from lsr_ct.truncation.field import find_field
+from lsr_ct.volume.stack import Stack
 
 ROD = ellipses(GRID, [(20, -40, 9, 9, 1)]) > 0.5
 

@@ -7,11 +7,11 @@ import SimpleITK as sitk
 import torch
 from engine_scenes import GRID, anatomy, ellipses, hu, phantom, rms, shared, stored, truncated, with_metal
 from lsr_ct import Grid, LsrError, Settings, Volume, correct_metal
-from lsr_ct.detection.field import Field
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Architecture, Network
-from lsr_ct.tasks.field_edge import FieldEdge
-from lsr_ct.volumes.stack import Stack
+from lsr_ct.truncation.field import Field
+from lsr_ct.truncation.rim import FieldEdge
+from lsr_ct.volume.stack import Stack
 from scipy import ndimage
 
 RODS = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]

@@ -1,7 +1,7 @@
 import re
 
 from lsr_ct.cli.main import main
-from lsr_ct.files.read import read_volume
+from lsr_ct.io.read import read_volume
 from PIL import Image
 
 

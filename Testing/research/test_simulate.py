@@ -3,11 +3,11 @@ import json
 import numpy as np
 import pytest
 from lsr_ct.cli.main import main
-from lsr_ct.files.read import read_volume
-from lsr_ct.files.write import write_volume
+from lsr_ct.io.read import read_volume
+from lsr_ct.io.write import write_volume
 from lsr_ct.simulation.pose import Pose, place, random_scale, random_shift
 from lsr_ct.tomo.geometry import Grid, centred
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.volume.volume import Volume
 from research_scans import GRID, person, write_scan
 
 SMALL = ["--size", "96", "--views", "144", "--bins", "96"]

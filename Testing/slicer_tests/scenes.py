@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import slicer
 import vtk
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.volume.volume import Volume
 
 FLIP = np.diag([-1.0, -1, 1, 1])
 

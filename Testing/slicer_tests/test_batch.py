@@ -4,8 +4,8 @@ import sys
 
 import pytest
 from lsr_ct.cli.main import build_parser
-from lsr_ct.files.read import read_volume
-from lsr_ct.files.write import write_volume
+from lsr_ct.io.read import read_volume
+from lsr_ct.io.write import write_volume
 from slicer_tests import scenes
 
 TAKEN_BY_QT = "geometry name title icon style stylesheet reverse session display platform plugin visual widgetcount"

@@ -7,7 +7,7 @@ import slicer
 from lsr_ct.errors import LsrError
 from lsr_ct.settings import Settings
 from lsr_ct.tomo.geometry import Grid
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.volume.volume import Volume
 from slicer_tests import scenes
 from slicer_tests.stand_ins.staging import REPOSITORY
 

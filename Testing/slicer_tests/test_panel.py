@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 import slicer
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.volume.volume import Volume
 from slicer_tests import scenes
 from slicer_tests.stand_ins import core, rendering
 

@@ -6,10 +6,10 @@ import slicer
 import vtk
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from lsr_ct.detection.field import Field
 from lsr_ct.settings import Settings
 from lsr_ct.tomo.geometry import Grid, Rays
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.truncation.field import Field
+from lsr_ct.volume.volume import Volume
 from slicer_tests import scenes
 from vtk.util.numpy_support import vtk_to_numpy
 

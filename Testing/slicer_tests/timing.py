@@ -11,9 +11,9 @@ import slicer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lsr_ct.files.write import write_volume
+from lsr_ct.io.write import write_volume
 from lsr_ct.simulation.sample import make_sample
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.volume.volume import Volume
 from slicer_tests import scenes
 from slicer_tests.stand_ins import core, rendering, staging
 from slicer_tests.stand_ins.user import User

@@ -29,9 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from ..correction import correct
-    from ..files.outputs import check_outputs
-    from ..files.pictures import Tile, write_sheet
-    from ..files.write import write_volume
+    from ..io.outputs import check_outputs
+    from ..io.pictures import Tile, write_sheet
+    from ..io.write import write_volume
     from ..simulation.sample import FIELD_MM, on_grid_of, sample_with_truth
 
     paths = [arguments.folder / name for name in FILES]

@@ -44,7 +44,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ..evaluation.evaluate import evaluate
     from ..evaluation.report import FILES, write_report
-    from ..files.outputs import check_outputs
+    from ..io.outputs import check_outputs
 
     plan = Plan(
         experiments=tuple(arguments.experiments),

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from ..files.failures import explain
+from ..io.failures import explain
 from ..threads import wait_briefly
 from ..version import VERSION
 from . import batch, demo, evaluate, simulate, sinogram, train, volume

@@ -74,13 +74,13 @@ def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from ..device import choose_device
-    from ..files.outputs import check_outputs
-    from ..files.read import read_volume
+    from ..io.outputs import check_outputs
+    from ..io.read import read_volume
     from ..simulation.implants import place_implants
     from ..simulation.pose import place
     from ..simulation.scanner import Damage
     from ..simulation.simulate import FILES, Simulation, simulate
-    from ..volumes.stack import Stack
+    from ..volume.stack import Stack
 
     damage = Damage(
         fom_radius_mm=arguments.fom_radius,

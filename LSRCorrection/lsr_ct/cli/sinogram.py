@@ -37,10 +37,10 @@ def register(subparsers: argparse._SubParsersAction) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..cone.geometry import ConeGeometry
-    from ..files.geometry import read_geometry
-    from ..files.job import Outputs
-    from ..files.sinograms import read_measured, read_sinogram
-    from ..volumes.checks import check_memory
+    from ..io.geometry import read_geometry
+    from ..io.job import Outputs
+    from ..io.sinograms import read_measured, read_sinogram
+    from ..volume.checks import check_memory
 
     settings = options.settings_from(arguments)
     sinogram = read_sinogram(arguments.input)

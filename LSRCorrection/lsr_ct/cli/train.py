@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from ..device import choose_device
-    from ..files.outputs import check_outputs
+    from ..io.outputs import check_outputs
     from ..prior.model_file import BUNDLED
     from ..training.team import join_team
     from ..training.trainer import Run, train

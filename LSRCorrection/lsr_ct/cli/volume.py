@@ -42,7 +42,7 @@ def add_tasks(subparsers: argparse._SubParsersAction) -> dict[str, argparse.Argu
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..files.job import Outputs, correct_file
+    from ..io.job import Outputs, correct_file
 
     settings = options.settings_from(arguments)
     if arguments.mask and not settings.metal:

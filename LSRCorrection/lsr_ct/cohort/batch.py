@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import LsrError
-from ..files.atomic import PARTIAL_PREFIX
-from ..files.find import Source, find_scans
-from ..files.outputs import check_apart, check_writable
+from ..io.atomic import PARTIAL_PREFIX
+from ..io.find import Source, find_scans
+from ..io.outputs import check_apart, check_writable
 from ..progress import Progress, silent
 from ..settings import Settings
 from .cluster import run_on_cluster

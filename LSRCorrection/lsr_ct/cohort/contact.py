@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..files.pictures import Tile, comparison
+from ..io.pictures import Tile, comparison
 from ..result import Result
-from ..volumes.hounsfield import AIR_HU
-from ..volumes.stack import Stack
-from ..volumes.volume import Volume
+from ..volume.hounsfield import AIR_HU
+from ..volume.stack import Stack
+from ..volume.volume import Volume
 
 ROWS = 4
 

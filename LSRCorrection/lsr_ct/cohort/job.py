@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LsrError
-from ..files.atomic import atomic_path
-from ..files.failures import explain
-from ..files.find import Source
-from ..files.job import Outputs, correct_file
-from ..files.pictures import write_sheet
+from ..io.atomic import atomic_path
+from ..io.failures import explain
+from ..io.find import Source
+from ..io.job import Outputs, correct_file
+from ..io.pictures import write_sheet
 from ..record import Record
 from ..settings import Settings
 from ..version import VERSION

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import LsrError
-from ..files.atomic import atomic_path
+from ..io.atomic import atomic_path
 from .job import Outcome
 
 SUMMARY_VERSION = 1

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..classical.metal import tissue_classes
-from ..detection.metal import bright_parts, solid_metal
+from ..metal.segmentation import bright_parts, solid_metal
+from ..metal.volume import virtual_rays
+from ..pipelines.run import Run, hounsfield, slice_records
 from ..record import SliceRecord
 from ..settings import METAL_METHODS
 from ..tasks.filler import PATIENT_RADIUS_MM
-from ..tasks.metal import virtual_rays
 from ..tasks.metal_rays import MetalRepair, body_outline
-from ..tasks.run import Run, hounsfield, slice_records
 from ..tasks.traced import Traced
 from ..tomo.completion import Completion
 from ..tomo.filters import EXACT

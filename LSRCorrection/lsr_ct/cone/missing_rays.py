@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..pipelines.run import Run
 from ..record import SliceRecord
 from ..tasks.filler import Filler
 from ..tasks.measurement import Measurement
 from ..tasks.missing_rays import FADE_MM, past_the_ends
-from ..tasks.run import Run
 from ..tomo.geometry import Grid, Rays
 from ..tomo.inpainting import bridge
 from .geometry import between, tilt_cosines

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..pipelines.run import Run, percent
 from ..progress import Progress, silent
 from ..record import Record
 from ..result import Result
 from ..settings import Settings
-from ..tasks.run import Run, percent
 from ..tasks.sinogram import output_grid
 from ..tomo.geometry import Grid
-from ..volumes.checks import check_memory, check_shape
-from ..volumes.volume import Volume
+from ..volume.checks import check_memory, check_shape
+from ..volume.volume import Volume
 from .fdk import BackProjection
 from .geometry import ConeGeometry
 from .metal import MetalInCone, search_slices_mm

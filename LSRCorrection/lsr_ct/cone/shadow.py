@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..classical.metal import PEDESTAL_MM
-from ..tasks.run import Run
+from ..pipelines.run import Run
 from ..tomo.geometry import Grid
 from ..tomo.resampling import grow
 from ..tomo.trace import metal_trace

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..files.find import Source
+from ..io.find import Source
 from ..simulation.pose import Pose, place
 from ..tomo.geometry import Grid
 from ..training.scans import Screening
-from ..volumes.stack import Stack
+from ..volume.stack import Stack
 
 RUN = 3  # slices that are corrected together, so that one can start from the last
 

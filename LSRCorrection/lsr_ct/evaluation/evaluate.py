@@ -9,7 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from ..device import choose_device
-from ..files.pictures import Tile
+from ..io.pictures import Tile
 from ..prior.prior import Prior
 from ..progress import Progress, silent
 from ..training.scans import Screening, find_patients

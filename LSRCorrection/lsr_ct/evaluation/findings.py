@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..files.pictures import Tile
+from ..io.pictures import Tile
 from .plan import METHODS, Plan
 
 FIGURES = {

@@ -12,8 +12,8 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..files.atomic import atomic_path
-from ..files.pictures import sheet
+from ..io.atomic import atomic_path
+from ..io.pictures import sheet
 from ..version import VERSION
 from .findings import FIGURES, Distance, Findings, Row
 from .plan import EXPERIMENTS

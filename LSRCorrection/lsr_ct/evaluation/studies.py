@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..files.pictures import Tile
+from ..io.pictures import Tile
 from ..prior.prior import Prior
 from ..search.descent import Schedule, minimise
 from ..search.misfits import ray_misfit

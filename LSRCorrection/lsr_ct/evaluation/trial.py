@@ -19,7 +19,7 @@ from ..simulation.scanner import Damage
 from ..simulation.simulate import Simulation
 from ..tasks.sinogram import correct_sinogram
 from ..tomo.scan import ScanGeometry
-from ..volumes.volume import Volume
+from ..volume.volume import Volume
 from .cases import Case
 from .metrics import metal_figures, truncation_figures
 from .plan import Experiment, Plan

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from ..errors import LsrError
-from ..files.atomic import atomic_path
+from ..io.atomic import atomic_path
 from .network import Architecture, Network
 
 BUNDLED = Path(__file__).with_name("body.safetensors")

@@ -11,7 +11,7 @@ import torch
 
 from ..tomo.backends import make_projector
 from ..tomo.geometry import Grid
-from ..volumes.volume import Volume
+from ..volume.volume import Volume
 from .implants import Implant
 from .phantom import SPINE_MM, VERTEBRA_MM, torso
 from .scanner import STORED_HU, Damage, Scanner, scanner_rays

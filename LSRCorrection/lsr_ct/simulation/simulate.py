@@ -12,16 +12,16 @@ import numpy as np
 import torch
 
 from ..errors import LsrError
-from ..files.atomic import atomic_path
-from ..files.geometry import write_geometry
-from ..files.write import write_volume
+from ..io.atomic import atomic_path
+from ..io.geometry import write_geometry
+from ..io.write import write_volume
 from ..progress import Progress, silent
 from ..tomo.backends import make_projector
 from ..tomo.geometry import Grid
 from ..tomo.scan import ScanGeometry
 from ..version import VERSION
-from ..volumes.stack import Stack
-from ..volumes.volume import Volume
+from ..volume.stack import Stack
+from ..volume.volume import Volume
 from .materials import MU_WATER_PER_MM
 from .pose import Pose, place
 from .scanner import Damage, Scanner, scanner_rays

@@ -7,12 +7,12 @@ import math
 import numpy as np
 from scipy import ndimage
 
-from ..detection.field import Field
 from ..errors import LsrError
 from ..tomo.geometry import Grid
-from ..volumes.checks import check_memory
-from ..volumes.stack import Stack
-from ..volumes.volume import Volume
+from ..truncation.field import Field
+from ..volume.checks import check_memory
+from ..volume.stack import Stack
+from ..volume.volume import Volume
 
 _WIDEST_PIXELS = 8192
 _LEAST_CUT_MM = 12.0  # a couch is thinner than this where it leaves the field

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..pipelines.run import Run, slice_records
 from ..record import SliceRecord
 from ..settings import TRUNCATION_METHODS
 from ..tomo.completion import Completion
 from ..tomo.redundancy import TURN
 from .measurement import Measurement
 from .missing_rays import LearnedCompletion, complete_classically
-from .run import Run, slice_records
 
 PATIENT_RADIUS_MM = 256.0
 SPARSE_STEP = np.radians(1.0)

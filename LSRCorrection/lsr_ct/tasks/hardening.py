@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..pipelines.run import Run
 from ..tomo.coarse import CoarseRays
 from ..tomo.filters import EXACT
 from ..tomo.geometry import Grid
 from ..tomo.projector import Projector
 from ..tomo.redundancy import Sweep
 from ..tomo.resampling import Resampler, blur
-from .run import Run
 from .traced import Traced
 
 _TYPICAL_ERROR = 0.03

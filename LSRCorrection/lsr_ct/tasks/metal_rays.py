@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..classical.metal import nmar
+from ..pipelines.run import Run, slice_records
 from ..prior.prior import TAUGHT_RANGE, Estimate
 from ..record import SliceRecord
 from ..search.misfits import Misfit, ray_misfit
@@ -21,7 +22,6 @@ from ..tomo.projector import Projector
 from ..tomo.resampling import Resampler, blur, grow
 from .evidence import WORST_MISFIT_HU, mean_over, misfit_hu
 from .hardening import Hardening, credible_part
-from .run import Run, slice_records
 from .streaks import calm
 from .traced import Traced
 

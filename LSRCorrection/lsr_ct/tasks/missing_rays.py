@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..classical.truncation import adt, water_cylinder
 from ..errors import LsrError
+from ..pipelines.run import Run, slice_records
 from ..prior.prior import Estimate
 from ..record import SliceRecord
 from ..search.misfits import Misfit, pixel_misfit, ray_misfit, vagueness, weighted_sum
@@ -21,7 +22,6 @@ from ..tomo.inpainting import bridge, nearest_measured, taper
 from ..tomo.redundancy import TURN, Sweep
 from ..tomo.resampling import Resampler, blur
 from .evidence import misfit_hu, why_not_extend
-from .run import Run, slice_records
 
 EFFORT = Effort(first_steps=30, next_steps=10, pull=5e-5, rate=0.1)
 TRUNCATION_EFFORT = Effort(first_steps=40, next_steps=10, pull=1e-5, rate=0.15)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..errors import LsrError
+from ..pipelines.run import Run, hounsfield, percent
 from ..progress import Progress, silent
 from ..record import Record
 from ..result import Result
@@ -15,10 +16,9 @@ from ..settings import Settings
 from ..tomo.geometry import Grid
 from ..tomo.resampling import blur
 from ..tomo.scan import ScanGeometry
-from ..volumes.volume import Volume
+from ..volume.volume import Volume
 from .filler import Filler
 from .measurement import Measurement
-from .run import Run, hounsfield, percent
 from .sinogram_metal import MetalInRays
 
 SIZES = 8, 4096

@@ -5,13 +5,13 @@ import math
 import numpy as np
 from torch import Tensor
 
-from ..detection.metal import bright_parts, solid_metal
+from ..metal.segmentation import bright_parts, solid_metal
+from ..pipelines.run import Run, hounsfield
 from ..tomo.geometry import Grid
 from ..tomo.inpainting import bridge
 from ..tomo.resampling import Resampler
 from .measurement import Measurement
 from .metal_rays import MetalRepair, body_outline
-from .run import Run, hounsfield
 from .traced import Traced
 
 _WIDEST_GRID = 640

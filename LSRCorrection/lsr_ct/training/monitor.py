@@ -9,8 +9,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..files.atomic import atomic_path
-from ..files.pictures import DIFFERENCE_WINDOW, Tile, write_sheet
+from ..io.atomic import atomic_path
+from ..io.pictures import DIFFERENCE_WINDOW, Tile, write_sheet
 from ..prior.network import Network
 from ..simulation.scanner import hounsfield
 from .damage import KINDS, Examples

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from ..detection.metal import MetalFinder
 from ..errors import LsrError
-from ..files.find import Source, find_scans
-from ..files.folders import files_under
-from ..files.read import read_volume
+from ..io.find import Source, find_scans
+from ..io.folders import files_under
+from ..io.read import read_volume
+from ..metal.segmentation import MetalFinder
 from ..settings import Settings
-from ..volumes.stack import Stack
+from ..volume.stack import Stack
 
 TISSUE_HU = -300.0
 LEAST_TISSUE_CM2 = 5.0

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from ..files.atomic import atomic_path
-from ..files.find import Source
+from ..io.atomic import atomic_path
+from ..io.find import Source
 from ..prior.network import Architecture
 from ..progress import Progress
 from ..simulation.pose import Pose, place

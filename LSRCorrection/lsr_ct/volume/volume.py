@@ -7,6 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 import SimpleITK as sitk
 
+COPIED = 200
+"""In a map of generated voxels, whose other values are percentages: copied from an earlier scan of the patient."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatedFields:
+    """The circles that a DICOM header states: the one reconstructed, and the one in which rays were measured.
+
+    Centres are (left, posterior) in the patient's coordinates. `None` stands for what the header leaves out.
+    """
+
+    reconstruction_diameter_mm: float | None = None
+    reconstruction_centre_mm: tuple[float, float] | None = None
+    data_collection_diameter_mm: float | None = None
+    data_collection_centre_mm: tuple[float, float] | None = None
+
 
 @dataclass(frozen=True, eq=False)
 class Volume:
@@ -16,11 +32,15 @@ class Volume:
         voxels: Grey values, indexed `[k, j, i]`.
         affine: The 4 x 4 matrix from `(i, j, k, 1)` to the patient's LPS millimetres. A tilted gantry shears it.
         slice_shifts: For unevenly spaced slices, `[k, 3]`: how far each lies from where `affine` puts it, in LPS mm.
+        fields: What the scanner's header says of its fields.
+        generated: Laid out like `voxels`, the map of what an earlier correction generated. See `Result.generated`.
     """
 
     voxels: np.ndarray
     affine: np.ndarray
     slice_shifts: np.ndarray | None = None
+    fields: StatedFields | None = None
+    generated: np.ndarray | None = None
 
     @property
     def spacing(self) -> np.ndarray:

@@ -10,7 +10,7 @@ from ..errors import LsrError
 from ..progress import Progress, silent
 from ..result import Result
 from ..settings import Settings
-from ..volumes.spacing import even_slices
+from ..volume.spacing import even_slices
 from .atomic import atomic_path
 from .formats import names_folder
 from .mask import read_mask

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..detection.field import Field
+from ..pipelines.run import Run, hounsfield, slice_records
 from ..settings import TRUNCATION_METHODS
+from ..tasks.evidence import mean_over
+from ..tasks.extension import Extension
+from ..tasks.outpainting import Outpainter
 from ..tomo.resampling import Resampler, blur
-from ..volumes.stack import Stack
-from .evidence import mean_over
-from .extension import Extension
-from .field_edge import FieldEdge
-from .outpainting import Outpainter
-from .run import Run, hounsfield, slice_records
+from ..volume.stack import Stack
+from .field import Field
+from .rim import FieldEdge
 
 FAINTEST_BIAS = 0.0105  # at the rim; cropped scans gave up to 0.008
 POOLING_MM = 5.0

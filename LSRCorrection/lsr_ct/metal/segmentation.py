@@ -9,8 +9,9 @@ import numpy as np
 from scipy import ndimage
 
 from ..errors import LsrError
-from ..volumes.stack import Stack
-from .field import find_field
+from ..record import Record
+from ..truncation.field import Field, find_field
+from ..volume.stack import Stack
 
 METAL_HU = 2800.0
 ENAMEL_HU = 3000.0  # enamel stays under this, so metal must reach it or the end of the scale
@@ -55,12 +56,18 @@ class MetalFinder:
     A given threshold takes every voxel at or above it. A given mask, stored like the voxels, is taken as it is.
     """
 
-    def __init__(self, stack: Stack, threshold_hu: float | None = None, mask: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        stack: Stack,
+        threshold_hu: float | None = None,
+        mask: np.ndarray | None = None,
+        field: Field | None = None,
+    ) -> None:
         if mask is not None and mask.shape != stack.volume.voxels.shape:
             raise LsrError(
                 f"The mask has the shape {mask.shape} and the scan {stack.volume.voxels.shape}. Draw it on this scan."
             )
-        self._stack, self._given = stack, threshold_hu
+        self._stack, self._field, self._given = stack, field, threshold_hu
         self._drawn = None if mask is None else stack.upright(mask)
         self._automatic = threshold_hu is None and mask is None
 
@@ -84,7 +91,7 @@ class MetalFinder:
 
     @cached_property
     def _rim(self) -> np.ndarray:
-        field = find_field(self._stack)
+        field = self._field or find_field(self._stack)
         width_mm = _RIM_PIXELS * max(self._stack.grid.pixel_mm)
         return self._stack.grid.distance_mm(field.centre) > field.radius_mm - width_mm * field.circular
 
@@ -108,3 +115,12 @@ class MetalFinder:
     def slices(self, among: Iterable[int]) -> list[int]:
         """Those that hold metal."""
         return [index for index in among if self.candidates(index).any()]
+
+    def report(self, record: Record, slices: list[int]) -> None:
+        """Record the threshold, and say so if `slices`, those with metal, is empty."""
+        if self._drawn is None:
+            record.found["threshold_hu"] = self.threshold_hu
+        if not slices:
+            where = "in the mask" if self._drawn is not None else f"at or above {self.threshold_hu:.0f} HU"
+            outcome = "." if record.settings.truncation else ", so the volume is unchanged."
+            record.notes.append(f"No metal was found {where}{outcome}")

@@ -15,12 +15,12 @@ from lsr_ct.cohort import batch
 from lsr_ct.cohort.contact import contact_rows
 from lsr_ct.cohort.job import Outcome
 from lsr_ct.cohort.summary import write_summary
-from lsr_ct.files.atomic import PARTIAL_PREFIX
-from lsr_ct.files.read import read_volume
+from lsr_ct.io.atomic import PARTIAL_PREFIX
+from lsr_ct.io.read import read_volume
 from lsr_ct.record import Record
 from lsr_ct.result import Result
 from lsr_ct.settings import Settings
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.volume.volume import Volume
 from PIL import Image
 
 QUICK = "batch metal in out --method linear --threshold 2000 --device cpu"

@@ -12,7 +12,7 @@ from lsr_ct import correction
 from lsr_ct.cli import bar
 from lsr_ct.cli.main import build_parser, main
 from lsr_ct.cli.options import settings_from
-from lsr_ct.files.read import read_volume
+from lsr_ct.io.read import read_volume
 from lsr_ct.record import Record
 from lsr_ct.settings import Settings
 from lsr_ct.version import VERSION

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import LsrError
 from ..tomo.geometry import Grid, centred
-from ..volumes.stack import Stack
+from ..volume.stack import Stack
 
 _SAMPLED_SLICES = 12
 _RINGS = 6

@@ -13,8 +13,8 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..errors import LsrError
-from ..volumes.checks import check_memory, check_shape, check_volume
-from ..volumes.volume import Volume
+from ..volume.checks import check_memory, check_shape, check_volume
+from ..volume.volume import Volume
 from .formats import check_itk_path, image_io, itk_reason, volume_ending
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import LsrError
-from ...volumes.checks import check_memory, check_shape
-from ...volumes.hounsfield import DARKEST_AIR_HU
-from ...volumes.volume import Volume
+from ...volume.checks import check_memory, check_shape
+from ...volume.hounsfield import DARKEST_AIR_HU
+from ...volume.volume import Volume
 from ..folders import files_under
 from .frames import Frame
 from .pixels import stored_values

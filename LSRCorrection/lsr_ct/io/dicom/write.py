@@ -13,9 +13,9 @@ from pydicom import Dataset, uid
 
 from ...record import Record
 from ...result import Result
-from ...volumes.hounsfield import DARKEST_AIR_HU
-from ...volumes.scale import find_fill
-from ...volumes.volume import Volume
+from ...volume.hounsfield import DARKEST_AIR_HU
+from ...volume.scale import find_fill
+from ...volume.volume import Volume
 from ..atomic import atomic_path
 from ..outputs import MAP_FOLDER, SLICE_NAME
 from .frames import Frame

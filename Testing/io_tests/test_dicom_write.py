@@ -18,12 +18,12 @@ from file_samples import (
     write_enhanced,
     write_slices,
 )
-from lsr_ct.files.dicom.write import write_series
-from lsr_ct.files.read import read_scan, read_volume
+from lsr_ct.io.dicom.write import write_series
+from lsr_ct.io.read import read_scan, read_volume
 from lsr_ct.record import Record, SliceRecord
 from lsr_ct.result import Result
 from lsr_ct.settings import Settings
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.volume.volume import Volume
 
 HU = np.where(outside_field(), -3024, body(metal=True)).astype(np.int16)
 READ_IN_SLICER = """

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from ..detection.field import Field
-from ..detection.metal import MetalFinder
+from ..metal.segmentation import MetalFinder
+from ..pipelines.run import Run, hounsfield, percent
+from ..result import Result
+from ..tasks.metal_rays import MetalRepair, body_outline
+from ..tasks.traced import Traced
 from ..tomo.filters import EXACT
 from ..tomo.geometry import Grid, Rays
-from ..volumes.stack import Stack
-from ..volumes.volume import Volume
-from .field_edge import FieldEdge
-from .metal_rays import MetalRepair, body_outline
-from .run import Run, hounsfield, percent
-from .traced import Traced
+from ..truncation.field import Field
+from ..truncation.rim import FieldEdge
+from ..volume.stack import Stack
 
 
 def virtual_rays(grid: Grid) -> Rays:
@@ -21,12 +21,11 @@ def virtual_rays(grid: Grid) -> Rays:
     return Rays.parallel(views, int(np.hypot(*grid.size_mm) / bin_mm) + 4, bin_mm)
 
 
-def correct_metal(
-    run: Run, stack: Stack, field: Field, finder: MetalFinder, indices: list[int]
-) -> tuple[Volume, Volume]:
+def correct_metal(run: Run, stack: Stack, field: Field, finder: MetalFinder, indices: list[int]) -> Result:
     """The corrected volume and its generated share. Only `indices`, the slices with metal, are touched."""
     corrected, generated = stack.blank(stack.voxels.dtype), stack.blank(np.uint8)
     corrected.voxels[:] = stack.volume.voxels
+    implant = stack.blank(np.uint8)
     projector = run.projector(stack.grid, virtual_rays(stack.grid))
     anywhere = np.zeros(stack.grid.shape, bool)
     for index in indices:
@@ -59,5 +58,6 @@ def correct_metal(
         changed = changed & ~padding & ~(traced.metal | rim).cpu().numpy()
         stack.upright(corrected.voxels)[batch] = np.where(changed, values, stored)
         stack.upright(generated.voxels)[batch] = percent(traced.lost) * changed
+        stack.upright(implant.voxels)[batch] = traced.metal.cpu().numpy()
         run.report(repaired.records, len(batch))
-    return corrected, generated
+    return Result(volume=corrected, generated=generated, metal=implant, record=run.record)

@@ -8,9 +8,9 @@ import pytest
 import SimpleITK as sitk
 from file_samples import PATIENT_ID, body, outside_field, slices_of, store, write_enhanced, write_slices
 from lsr_ct.errors import LsrError
-from lsr_ct.files.read import read_volume
+from lsr_ct.io.read import read_volume
 from lsr_ct.settings import Settings
-from lsr_ct.volumes.stack import Stack
+from lsr_ct.volume.stack import Stack
 from pydicom import uid
 
 HU = body(metal=True)

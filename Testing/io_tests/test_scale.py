@@ -6,9 +6,9 @@ from file_samples import body, outside_field
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lsr_ct.errors import LsrError
-from lsr_ct.files.read import read_volume
-from lsr_ct.volumes.hounsfield import why_not_hu
-from lsr_ct.volumes.scale import Scale
+from lsr_ct.io.read import read_volume
+from lsr_ct.volume.hounsfield import why_not_hu
+from lsr_ct.volume.scale import Scale
 
 HU = body(size=96)
 OUTSIDE = outside_field(96)

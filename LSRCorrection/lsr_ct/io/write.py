@@ -10,8 +10,8 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..errors import LsrError
-from ..volumes.spacing import even_slices
-from ..volumes.volume import Volume
+from ..volume.spacing import even_slices
+from ..volume.volume import Volume
 from .atomic import atomic_path
 from .formats import WRITTEN_ENDINGS, check_itk_path, itk_reason, volume_ending
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..detection.field import Field
 from ..prior.prior import TAUGHT_RANGE
 from ..tomo.geometry import Grid
 from ..tomo.interior import InteriorBiases
 from ..tomo.resampling import blur, grow
+from .field import Field
 
 FAINTEST_RIM = 0.2  # scans without one gave up to 0.13
 _SATURATED = TAUGHT_RANGE[1] - 0.1

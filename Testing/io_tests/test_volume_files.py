@@ -9,12 +9,12 @@ from file_samples import body, volume_file
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lsr_ct.errors import LsrError
-from lsr_ct.files.mask import read_mask
-from lsr_ct.files.read import read_volume
-from lsr_ct.files.write import write_volume
-from lsr_ct.volumes.checks import check_shape
-from lsr_ct.volumes.spacing import even_slices
-from lsr_ct.volumes.volume import Volume
+from lsr_ct.io.mask import read_mask
+from lsr_ct.io.read import read_volume
+from lsr_ct.io.write import write_volume
+from lsr_ct.volume.checks import check_shape
+from lsr_ct.volume.spacing import even_slices
+from lsr_ct.volume.volume import Volume
 
 OBLIQUE = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, -3, 30], [0, 0, 0, 1]])
 TILTED = np.array([[1, 0, 0, 10], [0, 0.96, 0, -20], [0, -0.28, 3, 30], [0, 0, 0, 1]])

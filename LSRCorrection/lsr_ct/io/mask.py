@@ -8,8 +8,8 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..errors import LsrError
-from ..volumes.spacing import even_slices
-from ..volumes.volume import Volume
+from ..volume.spacing import even_slices
+from ..volume.volume import Volume
 from .read import read_image
 
 

@@ -1,1 +1,0 @@
-"""Find the metal and the field of measurement. Nothing here imports torch, so Slicer can preview with it."""

@@ -1,0 +1,1 @@
+"""Batching, progress and records of a correction."""

@@ -1,0 +1,1 @@
+"""Truncation correction. `field` imports no torch, so that Slicer can preview with it."""
