@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lsr_ct import Settings
 from lsr_ct.prior.prior import Prior
-from lsr_ct.search.chains import side_by_side
-from lsr_ct.search.descent import Schedule, minimise
-from lsr_ct.search.misfits import pixel_misfit
-from lsr_ct.search.searcher import Effort, Searcher
+from lsr_ct.prior.search.chains import side_by_side
+from lsr_ct.prior.search.descent import Schedule, minimise
+from lsr_ct.prior.search.misfits import pixel_misfit
+from lsr_ct.prior.search.searcher import Effort, Searcher
 from lsr_ct.tomo.resampling import Resampler
 
 

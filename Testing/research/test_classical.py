@@ -5,14 +5,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lsr_ct.classical.ellipse import Ellipse
 from lsr_ct.classical.metal import nmar
-from lsr_ct.classical.truncation import adt, water_cylinder
 from lsr_ct.simulation.implants import Implant
 from lsr_ct.simulation.scanner import Damage, Scanner, scanner_rays
 from lsr_ct.tomo.backends import make_projector
+from lsr_ct.tomo.extrapolation import water_cylinder
 from lsr_ct.tomo.inpainting import bridge
 from lsr_ct.tomo.trace import metal_trace
+from lsr_ct.truncation.baselines import Ellipse, adt
 from research_scans import GRID, person
 
 BEAMS = ["parallel", "fan-flat", "fan-curved"]

@@ -17,7 +17,6 @@ from ..metal.volume import virtual_rays
 from ..pipelines.run import Run, hounsfield, slice_records
 from ..record import SliceRecord
 from ..settings import METAL_METHODS
-from ..tasks.filler import PATIENT_RADIUS_MM
 from ..tasks.metal_rays import MetalRepair, body_outline
 from ..tasks.traced import Traced
 from ..tomo.completion import Completion
@@ -26,9 +25,10 @@ from ..tomo.geometry import Grid
 from ..tomo.inpainting import bridge, taper
 from ..tomo.redundancy import TURN
 from ..tomo.resampling import Resampler, grow
+from ..truncation.cone import added_bins
+from ..truncation.sinogram import PATIENT_RADIUS_MM
 from .fdk import BackProjection
 from .geometry import between
-from .missing_rays import added_bins
 from .panel import Panel
 from .shadow import Shadow, thickened
 

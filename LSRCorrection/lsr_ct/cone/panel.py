@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..errors import LsrError
-from ..tasks.measurement import Measurement
 from ..tomo.geometry import Rays
+from ..tomo.measurement import Measurement
 from .geometry import ConeGeometry
 
 _RAYS_AT_ONCE = 1 << 21

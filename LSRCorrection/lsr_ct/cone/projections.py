@@ -17,12 +17,12 @@ from ..result import Result
 from ..settings import Settings
 from ..tasks.sinogram import output_grid
 from ..tomo.geometry import Grid
+from ..truncation.cone import MissingRays, added_bins, by_slice, row_groups
 from ..volume.checks import check_memory, check_shape
 from ..volume.volume import Volume
 from .fdk import BackProjection
 from .geometry import ConeGeometry
 from .metal import MetalInCone, search_slices_mm
-from .missing_rays import MissingRays, added_bins, by_slice, row_groups
 from .panel import Panel
 
 WIDEST_CONE_DEG = 9.0  # beyond this, FDK itself errs by well over 10 HU in a chest

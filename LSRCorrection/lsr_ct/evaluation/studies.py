@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..io.pictures import Tile
 from ..prior.prior import Prior
-from ..search.descent import Schedule, minimise
-from ..search.misfits import ray_misfit
-from ..search.searcher import PAPER_STEPS
+from ..prior.search.descent import Schedule, minimise
+from ..prior.search.misfits import ray_misfit
+from ..prior.search.searcher import PAPER_STEPS
 from ..simulation.masks import within_field
 from ..simulation.materials import MU_WATER_PER_MM
 from ..simulation.pose import Pose

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..device import choose_device
 from ..prior.prior import Prior
+from ..prior.search.chains import side_by_side
+from ..prior.search.searcher import Effort, Searcher
 from ..progress import Progress
 from ..record import Record, SliceRecord
-from ..search.chains import side_by_side
-from ..search.searcher import Effort, Searcher
 from ..tomo.backends import make_projector
 from ..tomo.geometry import Grid, Rays
 from ..tomo.projector import Projector

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..classical.truncation import water_cylinder
 from ..errors import LsrError
+from ..tomo.extrapolation import water_cylinder
 from ..tomo.geometry import BEAMS, Grid, Rays, even_angles
 from ..tomo.projector import Projector
 from ..tomo.trace import metal_trace

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from ..classical.metal import nmar
 from ..pipelines.run import Run, slice_records
+from ..prior.checks import WORST_MISFIT_HU, mean_over, misfit_hu
 from ..prior.prior import TAUGHT_RANGE, Estimate
+from ..prior.search.misfits import Misfit, ray_misfit
+from ..prior.search.searcher import Effort
 from ..record import SliceRecord
-from ..search.misfits import Misfit, ray_misfit
-from ..search.searcher import Effort
 from ..settings import METAL_METHODS
 from ..tomo.geometry import Grid, Rays, centred
 from ..tomo.projector import Projector
 from ..tomo.resampling import Resampler, blur, grow
-from .evidence import WORST_MISFIT_HU, mean_over, misfit_hu
 from .hardening import Hardening, credible_part
 from .streaks import calm
 from .traced import Traced

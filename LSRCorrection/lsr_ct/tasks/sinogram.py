@@ -14,11 +14,11 @@ from ..record import Record
 from ..result import Result
 from ..settings import Settings
 from ..tomo.geometry import Grid
+from ..tomo.measurement import Measurement
 from ..tomo.resampling import blur
 from ..tomo.scan import ScanGeometry
+from ..truncation.sinogram import Filler
 from ..volume.volume import Volume
-from .filler import Filler
-from .measurement import Measurement
 from .sinogram_metal import MetalInRays
 
 SIZES = 8, 4096

@@ -9,8 +9,8 @@ from ..metal.segmentation import bright_parts, solid_metal
 from ..pipelines.run import Run, hounsfield
 from ..tomo.geometry import Grid
 from ..tomo.inpainting import bridge
+from ..tomo.measurement import Measurement
 from ..tomo.resampling import Resampler
-from .measurement import Measurement
 from .metal_rays import MetalRepair, body_outline
 from .traced import Traced
 

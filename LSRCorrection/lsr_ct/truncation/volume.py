@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ..pipelines.run import Run, hounsfield, slice_records
+from ..prior.checks import mean_over
 from ..settings import TRUNCATION_METHODS
-from ..tasks.evidence import mean_over
-from ..tasks.extension import Extension
-from ..tasks.outpainting import Outpainter
 from ..tomo.resampling import Resampler, blur
 from ..volume.stack import Stack
+from .extension import Extension
 from .field import Field
+from .outpainting import Outpainter
 from .rim import FieldEdge
 
 FAINTEST_BIAS = 0.0105  # at the rim; cropped scans gave up to 0.008

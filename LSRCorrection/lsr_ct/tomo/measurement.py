@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import LsrError
-from ..tomo.redundancy import is_half_fan
-from ..tomo.scan import ScanGeometry
+from .redundancy import is_half_fan
+from .scan import ScanGeometry
 
 _DARKEST_RAY = 30.0  # no detector sees a beam weakened by more than e^30
 _SOLID_MM = 4.0

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..prior.prior import Estimate, Prior
-from ..settings import Settings
+from ...settings import Settings
+from ..prior import Estimate, Prior
 from .chains import side_by_side
 from .descent import Objective, Schedule, minimise
 from .misfits import Misfit

@@ -8,32 +8,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..classical.truncation import adt, water_cylinder
-from ..errors import LsrError
 from ..pipelines.run import Run, slice_records
+from ..prior.checks import misfit_hu, why_not_extend
 from ..prior.prior import Estimate
+from ..prior.search.misfits import Misfit, pixel_misfit, ray_misfit, vagueness, weighted_sum
+from ..prior.search.searcher import Effort
 from ..record import SliceRecord
-from ..search.misfits import Misfit, pixel_misfit, ray_misfit, vagueness, weighted_sum
-from ..search.searcher import Effort
+from ..settings import TRUNCATION_METHODS
 from ..tomo.coarse import CoarseRays
 from ..tomo.completion import Completion
 from ..tomo.geometry import Rays
 from ..tomo.inpainting import bridge, nearest_measured, taper
+from ..tomo.measurement import Measurement
 from ..tomo.redundancy import TURN, Sweep
 from ..tomo.resampling import Resampler, blur
-from .evidence import misfit_hu, why_not_extend
+from .baselines import complete_classically
 
 EFFORT = Effort(first_steps=30, next_steps=10, pull=5e-5, rate=0.1)
 TRUNCATION_EFFORT = Effort(first_steps=40, next_steps=10, pull=1e-5, rate=0.15)
 TAUGHT_VIEWS = 300  # the views in half a turn with which the encoder was trained
 HOLD, SHARPEN = 3e3, 0.5
 FADE_MM = 40.0
+PATIENT_RADIUS_MM = 256.0
+SPARSE_STEP = np.radians(1.0)
 
 
-def complete_classically(method: str, sinograms: Tensor, measured: Tensor, rays: Rays) -> Tensor:
-    if not measured.any(2).all():
-        raise LsrError(f"The method {method} cannot fill whole views. Choose the method lsr.")
-    return {"adt": adt, "water-cylinder": water_cylinder}[method](sinograms, measured, rays)
+class Filler:
+    """Decides which rays a full scan would add, and what fills them."""
+
+    def __init__(self, run: Run, measurement: Measurement) -> None:
+        self._task = "truncation" if measurement.truncated else "missing-rays"
+        reach_mm = (
+            max(PATIENT_RADIUS_MM, measurement.radius_mm + 50) if measurement.truncated else measurement.radius_mm
+        )
+        self.completion = completion = Completion(
+            measurement.geometry.rays, reach_mm * measurement.truncated, SPARSE_STEP if run.learned else TURN
+        )
+        self._method, self._learned, self.searcher = "water-cylinder", None, None
+        if completion.rays == measurement.geometry.rays and measurement.measured.all():
+            return
+        if not run.learned:
+            self._method = self._method if run.settings.metal else run.settings.method_for(TRUNCATION_METHODS)
+            return
+        used = completion.widen(torch.from_numpy(measurement.used)[None])[0].numpy()
+        zoom = max(0.6, (reach_mm + 6 * (not measurement.truncated)) / (run.prior.canvas().size_mm[0] / 2))
+        learned = LearnedCompletion(
+            run, completion.rays, used, max(zoom, 1) if run.paper else zoom, truncated=measurement.truncated
+        )
+        if measurement.truncated and used.any(1).all() and run.prior.architecture.reads_damage and not run.paper:
+            sample = sorted({len(measurement) * sixth // 6 for sixth in (1, 3, 5)})
+            if cause := learned.why_not(*map(completion.widen, measurement.read(sample, run.device))):
+                run.note(f"The model does not fit this scan ({cause}), so water cylinders extended it.")
+                return
+        self._learned, self.searcher = learned, learned.searcher
+
+    def fill(self, sinograms: Tensor, measured: Tensor, indices: list[int]) -> tuple[Tensor, list[SliceRecord]]:
+        if measured.all():
+            return sinograms, []
+        if self._learned:
+            return self._learned(sinograms, measured, indices, self._task)
+        completed = complete_classically(self._method, sinograms, measured, self.completion.rays)
+        return completed, slice_records(indices, self._task, self._method)
 
 
 class LearnedCompletion:

@@ -6,8 +6,8 @@ The bounds lie between what real trunks gave and what phantoms, limbs, animals a
 import torch
 from torch import Tensor
 
-from ..prior.prior import Estimate
 from ..tomo.resampling import blur
+from .prior import Estimate
 
 WORST_MISFIT_HU = 40.0
 _NARROWEST_FIELD_MM = 120.0

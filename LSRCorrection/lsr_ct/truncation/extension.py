@@ -9,10 +9,10 @@ from scipy import ndimage
 
 from ..errors import LsrError
 from ..tomo.geometry import Grid
-from ..truncation.field import Field
 from ..volume.checks import check_memory
 from ..volume.stack import Stack
 from ..volume.volume import Volume
+from .field import Field
 
 _WIDEST_PIXELS = 8192
 _LEAST_CUT_MM = 12.0  # a couch is thinner than this where it leaves the field

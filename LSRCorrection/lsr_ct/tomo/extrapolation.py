@@ -1,16 +1,22 @@
-"""Where each view's measured rays end, and how the sinogram behaves there."""
+"""Where each view's measured rays end, and the water cylinders with which scanners continue them.
+
+Sinograms are `[slice, view, bin]` in millimetres of water, and `measured` is true for the rays to keep.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from ..tomo.geometry import Rays
+from .geometry import Rays
+from .inpainting import bridge
 
 SLOPE_MM = 7.0
 SLOPE_DEGREES = 4.0
+SLOPES = (0.0, 4.0)  # the least and the most that a view is taken to fall at its edge, per millimetre
 
 
 @dataclass(frozen=True)
@@ -64,3 +70,28 @@ def _pool_views(values: torch.Tensor, rays: Rays) -> torch.Tensor:
     apart = (angles[:, None] - angles + 180) % 360 - 180
     weights = np.exp(-0.5 * (apart / SLOPE_DEGREES) ** 2) * (abs(apart) < 4 * SLOPE_DEGREES)
     return (values[..., 0] @ torch.from_numpy(weights).to(values))[..., None]
+
+
+def water_cylinder(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> torch.Tensor:
+    """Continue each end of each view with the water cylinder that matches its value and slope (Hsieh et al., 2004).
+
+    A cylinder of radius R reads p = 2 sqrt(R^2 - d^2) at a distance d from its axis, so d = -p p' / 4 at the edge.
+    """
+    edges, tails = find_edges(sinogram, measured, rays), []
+    for edge in edges:
+        from_axis = (-edge.slope).clamp(*SLOPES) * edge.value / 4
+        # Any nearer to the axis, and the cylinder would not end on the detector.
+        from_axis = from_axis.maximum((edge.value**2 / 4 - edge.room_mm**2) / (2 * edge.room_mm))
+        tails.append((edge.value**2 - 4 * edge.past_mm * (2 * from_axis + edge.past_mm)).clamp(min=0).sqrt())
+    return join_tails(sinogram, measured, edges, tails)
+
+
+def join_tails(
+    sinogram: torch.Tensor, measured: torch.Tensor, edges: Sequence[Edge], tails: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """The measured rays with their gaps bridged, and each edge's tail beyond it."""
+    measured = measured.expand_as(sinogram)
+    whole = bridge(torch.where(measured, sinogram, 0), measured)
+    for edge, tail in zip(edges, tails, strict=True):
+        whole = torch.where(edge.past_mm > 0, tail, whole)
+    return torch.where(measured, sinogram, whole)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional
 
-from ..tomo.projector import Projector
-from ..tomo.resampling import blur
+from ...tomo.projector import Projector
+from ...tomo.resampling import blur
 
 Misfit = Callable[[Tensor, list[int]], Tensor]
 """From the images of some rows of a batch, and those rows, to each one's misfit."""

@@ -4,35 +4,30 @@ Sinograms are `[slice, view, bin]` in millimetres of water, and `measured` is tr
 view are bridged linearly. A view with no measured ray stays empty.
 """
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy import optimize
 
+from ..errors import LsrError
+from ..tomo.extrapolation import Edge, find_edges, join_tails, water_cylinder
 from ..tomo.geometry import Rays
-from ..tomo.inpainting import bridge
-from .edges import Edge, find_edges
-from .ellipse import Ellipse
 
 # These were tuned on clinical chest and abdomen slices, with fields of 150 to 270 mm.
-SLOPES = (0.0, 4.0)  # the least and the most that a view is taken to fall at its edge, per millimetre
 LENGTHS = (0.2, 1.5)  # the shortest and the longest tail, relative to the reading at the edge
 HULL_SHARE = 0.8  # an ellipse through a patient's middle reaches further than the patient does
 MASS_QUANTILE = 0.85  # of the views' estimates; too little mass cuts tails off, which costs more than too much
+FITTED_RAYS = 3000
+DENSITY, DENSITY_PULL = 0.9, 150.0
 
 
-def water_cylinder(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> torch.Tensor:
-    """Continue each end of each view with the water cylinder that matches its value and slope (Hsieh et al., 2004).
-
-    A cylinder of radius R reads p = 2 sqrt(R^2 - d^2) at a distance d from its axis, so d = -p p' / 4 at the edge.
-    """
-    edges, tails = find_edges(sinogram, measured, rays), []
-    for edge in edges:
-        from_axis = (-edge.slope).clamp(*SLOPES) * edge.value / 4
-        # Any nearer to the axis, and the cylinder would not end on the detector.
-        from_axis = from_axis.maximum((edge.value**2 / 4 - edge.room_mm**2) / (2 * edge.room_mm))
-        tails.append((edge.value**2 - 4 * edge.past_mm * (2 * from_axis + edge.past_mm)).clamp(min=0).sqrt())
-    return _join(sinogram, measured, edges, tails)
+def complete_classically(method: str, sinograms: torch.Tensor, measured: torch.Tensor, rays: Rays) -> torch.Tensor:
+    if not measured.any(2).all():
+        raise LsrError(f"The method {method} cannot fill whole views. Choose the method lsr.")
+    return {"adt": adt, "water-cylinder": water_cylinder}[method](sinograms, measured, rays)
 
 
 def adt(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> torch.Tensor:
@@ -63,7 +58,7 @@ def _adt_slice(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> to
     lengths = [HULL_SHARE * total(shadow & (edge.past_mm > 0)) for edge in edges]
     # A fan's views of one object differ in mass. The hull's own views say by how much.
     expected = total(torch.from_numpy(hull.project(angles, distances)).to(sinogram)).clamp(min=1)
-    inner = total(_join(sinogram, measured, edges, [torch.zeros_like(sinogram)] * 2))
+    inner = total(join_tails(sinogram, measured, edges, [torch.zeros_like(sinogram)] * 2))
     seen, mass = measured.any(-1, keepdim=True), None
     for _ in range(4):
         lengths = [
@@ -75,7 +70,7 @@ def _adt_slice(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> to
         if mass is None:
             mass = expected * ((inner + outer) / expected)[seen].quantile(MASS_QUANTILE)
         lengths = [length * (mass - inner) / outer for length in lengths]
-    return _join(sinogram, measured, edges, tails)
+    return join_tails(sinogram, measured, edges, tails)
 
 
 def _root_of_parabola(edge: Edge, length_mm: torch.Tensor) -> torch.Tensor:
@@ -85,11 +80,45 @@ def _root_of_parabola(edge: Edge, length_mm: torch.Tensor) -> torch.Tensor:
     return edge.value * ((1 - t) * (1 + k * t)).clamp(min=0).sqrt() * ((t > 0) & (t < 1))
 
 
-def _join(
-    sinogram: torch.Tensor, measured: torch.Tensor, edges: Sequence[Edge], tails: Sequence[torch.Tensor]
-) -> torch.Tensor:
-    measured = measured.expand_as(sinogram)
-    whole = bridge(torch.where(measured, sinogram, 0), measured)
-    for edge, tail in zip(edges, tails, strict=True):
-        whole = torch.where(edge.past_mm > 0, tail, whole)
-    return torch.where(measured, sinogram, whole)
+@dataclass(frozen=True)
+class Ellipse:
+    """The uniform ellipse that best explains a slice's measured rays: an estimate of the patient's hull.
+
+    Half-axes and centre in millimetres, turn in radians, and attenuation relative to water.
+    """
+
+    a: float
+    b: float
+    x: float
+    y: float
+    turn: float
+    density: float
+
+    def shadow(self, angles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The middle and the half width of its shadow in parallel views."""
+        middle = self.x * np.cos(angles) + self.y * np.sin(angles)
+        return middle, np.hypot(self.a * np.cos(angles - self.turn), self.b * np.sin(angles - self.turn))
+
+    def project(self, angles: np.ndarray, distances_mm: np.ndarray) -> np.ndarray:
+        middle, half = self.shadow(angles)
+        chord = 2 * self.a * self.b / half**2 * np.sqrt(np.maximum(half**2 - (distances_mm - middle) ** 2, 0))
+        return self.density * chord
+
+    @classmethod
+    def fit(cls, readings: np.ndarray, angles: np.ndarray, distances_mm: np.ndarray) -> Ellipse:
+        """Least squares on a sample of rays, each given by its reading, parallel angle and signed distance.
+
+        Central rays cannot tell a small dense body from a large light one, so the density is held near a torso's.
+        """
+        pick = np.random.default_rng(0).integers(len(readings), size=FITTED_RAYS)
+        readings, angles, distances_mm = readings[pick], angles[pick], distances_mm[pick]
+
+        def misfit(values: np.ndarray) -> np.ndarray:
+            error = (cls(*values).project(angles, distances_mm) - readings) / FITTED_RAYS**0.5
+            return np.append(error, DENSITY_PULL * (values[-1] - DENSITY))
+
+        radius = max(float(np.percentile(readings, 75)) / 2, 5)
+        start = [1.2 * radius, radius, 0, 0, 0, DENSITY]
+        bounds = ([2, 2, -np.inf, -np.inf, -np.inf, 0.3], np.inf)
+        scale = [50, 50, 50, 50, 0.5, 0.2]
+        return cls(*optimize.least_squares(misfit, start, bounds=bounds, x_scale=scale, ftol=1e-5, max_nfev=40).x)

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..cone.geometry import between, tilt_cosines
+from ..cone.panel import Panel, scratch
 from ..pipelines.run import Run
 from ..record import SliceRecord
-from ..tasks.filler import Filler
-from ..tasks.measurement import Measurement
-from ..tasks.missing_rays import FADE_MM, past_the_ends
 from ..tomo.geometry import Grid, Rays
 from ..tomo.inpainting import bridge
-from .geometry import between, tilt_cosines
-from .panel import Panel, scratch
+from ..tomo.measurement import Measurement
+from .sinogram import FADE_MM, Filler, past_the_ends
 
 GUIDE_MM = 4.0
 _PEDESTAL_MM = 1.0

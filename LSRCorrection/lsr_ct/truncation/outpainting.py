@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..pipelines.run import Run
+from ..prior.checks import misfit_hu, why_not_extend
 from ..prior.prior import TAUGHT_RANGE, Estimate
-from ..search.misfits import pixel_misfit
-from ..search.searcher import Effort
+from ..prior.search.misfits import pixel_misfit
+from ..prior.search.searcher import Effort
 from ..tomo.resampling import Resampler, blur
-from ..truncation.field import Field
 from ..volume.stack import Stack
-from .evidence import misfit_hu, why_not_extend
+from .field import Field
 
 # No ray outside the field is known, so a search has nothing to add to the encoder's answer.
 EFFORT = Effort(first_steps=0, next_steps=0, pull=1e-6, rate=0.05)
