@@ -1,5 +1,61 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see.
+
+The engine's messages name no command option and no control of the panel. Where the next step is to set one, the error
+has a type of its own, and each front end looks up its words for that type with `worded`.
+"""
+
+from collections.abc import Mapping
 
 
 class LsrError(Exception):
     """Something the user can put right. The message is one line: the cause, then the next step."""
+
+
+class ChoiceError(LsrError):
+    """A cause that the user answers by setting an option. Raise a subclass, with the cause alone as its argument."""
+
+    next_step = ""
+    """Words that hold wherever LSR runs, for Python callers and for front ends that have none of their own."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {self.next_step}"
+
+
+class NotHounsfieldError(ChoiceError):
+    next_step = "If this is CT, give the grey values of air and water (-1000 and 0 if they are HU after all)."
+
+
+class OutputExistsError(ChoiceError):
+    next_step = "Choose another name, or force its replacement."
+
+
+class SeriesChoiceError(ChoiceError):
+    """The input holds several series, or not the one asked for. The cause lists those that it holds."""
+
+    next_step = "Choose one by its number."
+
+
+class DeviceError(ChoiceError):
+    """The graphics card does not work, or ran out of memory."""
+
+    next_step = "Choose the CPU as the device."
+
+
+NextSteps = Mapping[type[ChoiceError], str]
+
+COMMAND_STEPS: NextSteps = {
+    NotHounsfieldError: (
+        "If this is CT, give its grey values with --air and --water (-1000 and 0 if they are HU after all)."
+    ),
+    OutputExistsError: "Choose another name, or pass --force to replace it.",
+    SeriesChoiceError: "Choose one with --series.",
+    DeviceError: "Pass --device cpu.",
+}
+"""The words of the `lsr` command, on its standard error and in a batch's table."""
+
+
+def worded(error: LsrError, next_steps: NextSteps) -> str:
+    """The message, with the front end's own next step where it has one for this type of error."""
+    if isinstance(error, ChoiceError):
+        return f"{error.args[0]} {next_steps.get(type(error), error.next_step)}"
+    return str(error)

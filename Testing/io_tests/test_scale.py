@@ -58,7 +58,7 @@ def test_hu_pass(voxels):
     ids="8-bit 8-in-16 offset noisy padded mr relative windowed cbct dark bright flat steep blank".split(),  # noqa: SIM905
 )
 def test_other_scales_are_refused_until_calibrated(voxels):
-    with pytest.raises(LsrError, match=r"not Hounsfield units: .*--air"):
+    with pytest.raises(LsrError, match=r"not Hounsfield units: .*air and water"):
         Scale.of(voxels)
     assert Scale.of(voxels, 10, 110).to_hu(np.array([60])) == pytest.approx(-500)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..errors import LsrError
+from ..errors import COMMAND_STEPS, LsrError, worded
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "failed to allocate", "bad_alloc")
 
@@ -11,7 +11,7 @@ def explain(error: BaseException) -> str | None:
     """The cause and the next step, or `None` if the failure is a fault of the program."""
     text = " ".join(str(error).split())
     if isinstance(error, LsrError):
-        return text
+        return " ".join(worded(error, COMMAND_STEPS).split())
     if isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(map(text.lower().count, OUT_OF_MEMORY))
     ):

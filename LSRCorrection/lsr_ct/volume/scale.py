@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import LsrError
+from ..errors import NotHounsfieldError
 from .hounsfield import AIR_HU, DARKEST_AIR_HU, why_not_hu
 
 
@@ -31,10 +31,7 @@ class Scale:
         """The scale of `voxels`. Without `air` and `water` they must look like HU."""
         if air is None or water is None:
             if cause := why_not_hu(voxels):
-                raise LsrError(
-                    f"The values are not Hounsfield units: {cause}. If this is CT, give the grey values of air and "
-                    "water (--air and --water; -1000 and 0 if they are HU after all)."
-                )
+                raise NotHounsfieldError(f"The values are not Hounsfield units: {cause}.")
             air, water = AIR_HU, 0.0
         return cls(voxels.dtype, air, water, find_fill(voxels, below=cls(voxels.dtype, air, water)._darkest_air))
 
