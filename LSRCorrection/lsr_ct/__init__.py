@@ -13,11 +13,13 @@ from .version import VERSION
 
 if TYPE_CHECKING:
     from .api import correct_metal as correct_metal
+    from .api import correct_projections as correct_projections
+    from .api import correct_sinogram as correct_sinogram
     from .api import correct_truncation as correct_truncation
+    from .api import read as read
+    from .api import write as write
     from .cone.geometry import ConeGeometry as ConeGeometry
-    from .cone.projections import correct_projections as correct_projections
     from .result import Result as Result
-    from .tasks.sinogram import correct_sinogram as correct_sinogram
     from .tomo.backends import make_projector as make_projector
     from .tomo.geometry import Grid as Grid
     from .tomo.geometry import Rays as Rays
@@ -28,11 +30,13 @@ __version__ = VERSION
 
 _MODULES = {
     "correct_metal": "api",
+    "correct_projections": "api",
+    "correct_sinogram": "api",
     "correct_truncation": "api",
+    "read": "api",
+    "write": "api",
     "ConeGeometry": "cone.geometry",
-    "correct_projections": "cone.projections",
     "Result": "result",
-    "correct_sinogram": "tasks.sinogram",
     "make_projector": "tomo.backends",
     "Grid": "tomo.geometry",
     "Rays": "tomo.geometry",

@@ -1,13 +1,38 @@
-"""Choose where to compute."""
+"""Choose where to compute and how much at once, and recover when the graphics card fails. Importing it is cheap."""
 
-import torch
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Literal, ParamSpec
 
 from .errors import LsrError
+
+if TYPE_CHECKING:
+    import torch
+
+    from .result import Result
+    from .settings import Settings
+
+Arguments = ParamSpec("Arguments")
+Attempt = Literal["batched", "single", "cpu"]
+
+SLICE_PIXELS = 512**2
+CPU_SLICES = 4  # More are no quicker, since they leave the cache.
+MOST_CUDA_SLICES = 32
+CUDA_BYTES_PER_SLICE = 200 * 2**20  # Twice the 3 GB that 32 slices take, for the libraries' work space.
+
+_CARD_FAILURE = re.compile("cuda|cudnn|cufft|cublas", re.IGNORECASE)
+_attempt: ContextVar[Attempt] = ContextVar("attempt", default="batched")
 
 
 def choose_device(name: str) -> torch.device:
     """`auto` takes CUDA only if a real convolution runs on it: a card can be listed and still have no kernels."""
-    if name != "cpu":
+    import torch
+
+    if name != "cpu" and _attempt.get() != "cpu":
         try:
             probe = torch.ones(1, 1, 4, 4, device="cuda")
             torch.nn.functional.conv2d(probe, probe).item()
@@ -17,3 +42,45 @@ def choose_device(name: str) -> torch.device:
                 reason = str(error).strip().partition("\n")[0].rstrip(".")
                 raise LsrError(f"CUDA does not work here: {reason}. Choose the device cpu or auto.") from error
     return torch.device("cpu")
+
+
+def slices_at_once(device: torch.device, pixels: int) -> int:
+    """How many slices of that many pixels fit into one batch, by the memory that is free now."""
+    import torch
+
+    if device.type == "cpu":
+        most = CPU_SLICES
+    elif _attempt.get() == "single":
+        most = 1
+    else:
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        most = min((torch.cuda.mem_get_info()[0] + cached) // CUDA_BYTES_PER_SLICE, MOST_CUDA_SLICES)
+    return max(most * SLICE_PIXELS // max(pixels, SLICE_PIXELS), 1)
+
+
+def retrying(correct: Callable[Arguments, Result], settings: Settings) -> Callable[Arguments, Result]:
+    """`correct`, begun again if the card fails: first a slice at a time and then, on the device `auto`, on the CPU."""
+    attempts: dict[Attempt, str | None] = {"batched": None}
+    if settings.device != "cpu":
+        attempts["single"] = "The graphics card failed on a batch of slices, so they were corrected one at a time."
+    if settings.device == "auto":
+        attempts["cpu"] = "The graphics card failed or had too little memory, so the CPU did the work."
+
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        waiting = list(attempts)
+        while True:
+            attempt = waiting.pop(0)
+            token = _attempt.set(attempt)
+            try:
+                result = correct(*args, **kwargs)
+            except RuntimeError as error:
+                if not (waiting and _CARD_FAILURE.search(str(error))):
+                    raise
+            else:
+                result.record.notes += filter(None, [attempts[attempt]])
+                return result
+            finally:
+                _attempt.reset(token)
+            gc.collect()  # The failed attempt's tensors hold the card's memory until then.
+
+    return run

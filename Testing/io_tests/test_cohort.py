@@ -12,10 +12,10 @@ import pytest
 from file_samples import PATIENT_ID, body, slices_of, volume_file, write_slices
 from lsr_ct.cli.main import main
 from lsr_ct.cohort import batch
-from lsr_ct.cohort.contact import contact_rows
 from lsr_ct.cohort.job import Outcome
 from lsr_ct.cohort.summary import write_summary
 from lsr_ct.io.atomic import PARTIAL_PREFIX
+from lsr_ct.io.pictures import before_and_after
 from lsr_ct.io.read import read_volume
 from lsr_ct.record import Record
 from lsr_ct.result import Result
@@ -27,8 +27,8 @@ QUICK = "batch metal in out --method linear --threshold 2000 --device cpu"
 # A worker that stalls with a scan half written, and says so, for the test to kill it at that moment.
 STALL = """
 import os, pathlib, time
-from lsr_ct.cohort import job
-job.write_sheet = lambda *_: (pathlib.Path("stalled").touch(), time.sleep(120))
+from lsr_ct.io import pictures
+pictures.write_sheet = lambda *_: (pathlib.Path("stalled").touch(), time.sleep(120))
 """
 
 
@@ -81,7 +81,7 @@ def test_a_mixed_cohort(folder, in_process, capsys):
     assert (read_volume("out/é/ct.lsr/dicom").voxels != body(metal=True)).any()
     np.testing.assert_array_equal(read_volume("out/site/clean.nii.gz.lsr/corrected.nii.gz").voxels, body())
     with Image.open("out/a.nrrd.lsr/sheet.png") as sheet:
-        assert sheet.size == (3 * 388 - 4, 2 * 408)
+        assert sheet.size == (5 * 388 - 4, 3 * 408)
     reports = [path.read_text(encoding="utf-8") for path in folder.glob("out/**/*") if path.suffix in (".json", ".csv")]
     assert not any(word in text for text in (*reports, *capsys.readouterr()) for word in (PATIENT_ID, "ller"))
 
@@ -155,7 +155,7 @@ def test_the_sheet_puts_the_scan_where_it_lies_in_an_extended_field():
     affine = scan.affine.copy()
     affine[:, 3] = affine @ (-7, -2, 0, 1)
     wider = Volume(np.pad(scan.voxels, [(0, 0), (2, 5), (7, 1)], constant_values=-1000), affine)
-    ((before, _, difference),) = contact_rows(
+    (before, *_, difference), _ = before_and_after(
         scan, Result(volume=wider, generated=wider, record=Record(settings=Settings()))
     )
     np.testing.assert_array_equal(before.values[5:-2, 7:-1], body()[2])

@@ -57,12 +57,12 @@ def test_the_parser_imports_nothing_heavy():
 def test_every_setting_has_an_option():
     line = """truncation a b --metal --threshold 2000 --fom-radius 90 --fom-centre -3 4.5 --fov 400 --slices 2:7
         --air -900 --water 10 --method adt --recipe paper --start random --steps 3 --seed 5 --device cpu
-        --projector astra --model m"""
+        --projector astra --model m --size 64 --inside keep"""
     given = settings_from(build_parser().parse_args(line.split()))
     assert (given.fom_centre_mm, given.slices, given.air, given.threshold_hu) == ((-3, 4.5), (2, 7), -900, 2000)
     assert [f.name for f in dataclasses.fields(given) if getattr(given, f.name) == f.default] == ["filter"]
     arguments = build_parser().parse_args(["sinogram", "a", "b", "--scan-geometry", "g", "--filter", "hann"])
-    assert settings_from(arguments) == Settings(filter="hann")
+    assert settings_from(arguments) == Settings(filter="hann", size=512)
 
 
 def test_metal_writes_the_volume_the_map_and_the_record(folder, capsys):
@@ -160,7 +160,10 @@ def test_sinogram(folder, capsys):
         ("metal in.nrrd out.nrrd --air 0", "Give both"),
         ("metal in.nrrd out.nrrd --slices a", "not a slice"),
         ("truncation in.nrrd out.nrrd --threshold 2000", "Add --metal"),
-        ("sinogram s.npy out.nrrd --geometry g.json", "--measured MASK.npy or --metal"),
+        ("truncation in.nrrd out.nrrd --metal-map m.nrrd", "Add --metal"),
+        ("truncation in.nrrd old.nrrd --reference old.nrrd --force", "overlaps the input"),
+        ("metal in.nrrd out.nrrd --sheet s.jpg", "End it with .png"),
+        ("sinogram s.npy out.nrrd --geometry g.json --metal-map m.nrrd", "Add --metal"),
     ],
 )
 def test_refusals_take_one_line_come_before_the_work_and_change_nothing(folder, monkeypatch, capsys, line, cause):

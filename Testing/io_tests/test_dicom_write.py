@@ -19,7 +19,7 @@ from file_samples import (
     write_slices,
 )
 from lsr_ct.io.dicom.write import write_series
-from lsr_ct.io.read import read_scan, read_volume
+from lsr_ct.io.read import read_volume
 from lsr_ct.record import Record, SliceRecord
 from lsr_ct.result import Result
 from lsr_ct.settings import Settings
@@ -41,12 +41,12 @@ def signed_slices(**attributes):
 
 def derive(source, folder, margin=0):
     """Write the source again as a result, with `margin` voxels of air around each slice."""
-    scan = read_scan(source)
-    voxels = np.pad(scan.volume.voxels, [(0, 0), (margin, margin), (margin, margin)], constant_values=-1000)
-    affine = scan.volume.affine.copy()
+    scan = read_volume(source)
+    voxels = np.pad(scan.voxels, [(0, 0), (margin, margin), (margin, margin)], constant_values=-1000)
+    affine = scan.affine.copy()
     affine[:, 3] = affine @ (-margin, -margin, 0, 1)
-    volume = Volume(voxels, affine, scan.volume.slice_shifts)
-    generated = Volume(np.uint8(100) * (voxels == -1000), affine, scan.volume.slice_shifts)
+    volume = Volume(voxels, affine, scan.slice_shifts)
+    generated = Volume(np.uint8(100) * (voxels == -1000), affine, scan.slice_shifts)
     settings = Settings(metal=True, truncation=margin > 0)
     record = Record(settings=settings, slices=[SliceRecord(index=1, task="metal", method="lsr")])
     write_series(Result(volume=volume, generated=generated, record=record), scan.frames, folder)

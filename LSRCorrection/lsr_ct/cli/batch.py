@@ -11,10 +11,15 @@ from . import options
 from .bar import progress_bar
 from .volume import add_tasks
 
+EXAMPLES = {
+    "metal": ["lsr batch metal scans results"],
+    "truncation": ["lsr batch truncation scans results --metal --format nifti"],
+}
+
 
 def register(subparsers: argparse._SubParsersAction) -> None:
-    batch = options.add_command(subparsers, "batch", "correct every scan under a folder")
-    for parser in add_tasks(batch.add_subparsers(title="tasks", metavar="TASK", required=True)).values():
+    batch = options.add_command(subparsers, "batch", "correct every scan under a folder", *EXAMPLES["metal"])
+    for parser in add_tasks(batch.add_subparsers(title="tasks", metavar="TASK", required=True), EXAMPLES).values():
         parser.add_argument("input", type=Path, help="the folder to search, with its subfolders")
         parser.add_argument("output", type=Path, help="the folder for the results and the summary")
         parser.add_argument(

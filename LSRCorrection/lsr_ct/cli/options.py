@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,20 @@ from ..errors import LsrError
 from ..settings import CHOICES, Settings
 
 DEFAULTS = Settings()
+METAL_OPTIONS = {"threshold_hu": "--threshold", "mask": "--mask", "metal_map": "--metal-map"}
 
 
-def add_command(subparsers: argparse._SubParsersAction, name: str, purpose: str) -> argparse.ArgumentParser:
-    return subparsers.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+def add_command(
+    subparsers: argparse._SubParsersAction, name: str, purpose: str, *examples: str
+) -> argparse.ArgumentParser:
+    """A command whose help ends with these command lines."""
+    return subparsers.add_parser(
+        name,
+        help=purpose,
+        description=textwrap.fill(f"{purpose[0].upper()}{purpose[1:]}.", 79),
+        epilog="\n  ".join(["example:" if len(examples) == 1 else "examples:", *examples]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
 
 
 def add_engine_options(parser: argparse.ArgumentParser, methods: Sequence[str] = CHOICES["method"]) -> None:
@@ -41,16 +52,15 @@ def add_volume_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--water", type=float, metavar="GREY", help="grey value of water, likewise")
 
 
-def add_field_options(parser: argparse.ArgumentParser) -> None:
-    """The field that was measured, and the one to fill."""
+def add_field_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """The field that was measured."""
     group = parser.add_argument_group("field", argument_default=argparse.SUPPRESS)
-    add_fov_option(group)
     group.add_argument(
         "--fom-radius",
         dest="fom_radius_mm",
         type=float,
         metavar="MM",
-        help="radius of the field of measurement (default: found from the padding)",
+        help="radius of the field of measurement (default: found from the scan)",
     )
     group.add_argument(
         "--fom-centre",
@@ -61,10 +71,19 @@ def add_field_options(parser: argparse.ArgumentParser) -> None:
         metavar=("LEFT", "POSTERIOR"),
         help="its centre in DICOM patient coordinates, in mm",
     )
+    return group
 
 
-def add_fov_option(group: argparse._ActionsContainer) -> None:
-    text = f"width of the result's field (default: {DEFAULTS.fov_mm:g})"
+def add_extension_options(group: argparse._ActionsContainer) -> None:
+    """What becomes of the field of a truncated volume."""
+    add_fov_option(group, "wide enough for the patient")
+    text = "pixels along each side, for planning systems that need a square matrix"
+    group.add_argument("--size", type=int, metavar="PIXELS", default=argparse.SUPPRESS, help=text)
+    _add_choice(group, "inside", "whether to remove cupping inside the field; auto does so only on evidence of it")
+
+
+def add_fov_option(group: argparse._ActionsContainer, default: str = "500") -> None:
+    text = f"width of the result's field (default: {default})"
     group.add_argument("--fov", dest="fov_mm", type=float, metavar="MM", default=argparse.SUPPRESS, help=text)
 
 
@@ -83,6 +102,7 @@ def add_output_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     """What can be written beside the corrected volume."""
     group = parser.add_argument_group("outputs")
     group.add_argument("--generated", type=Path, metavar="FILE", help="also write the map of generated voxels, in %%")
+    group.add_argument("--metal-map", type=Path, metavar="FILE", help="also write the implant, as a label map")
     group.add_argument("--record", type=Path, metavar="FILE", help="also write the record of the run, as .json")
     add_force_option(group)
     return group
@@ -96,8 +116,9 @@ def settings_from(arguments: argparse.Namespace, **fixed: Any) -> Settings:
     """The settings that the parsed options give, with `fixed` on top."""
     names = {field.name for field in dataclasses.fields(Settings)}
     settings = Settings.from_dict({name: value for name, value in vars(arguments).items() if name in names} | fixed)
-    if settings.threshold_hu is not None and not settings.metal:
-        raise LsrError("--threshold says what is metal, but metal is not being corrected. Add --metal.")
+    for name, option in METAL_OPTIONS.items():
+        if getattr(arguments, name, None) is not None and not settings.metal:
+            raise LsrError(f"{option} is about metal, but metal is not being corrected. Add --metal.")
     return settings
 
 

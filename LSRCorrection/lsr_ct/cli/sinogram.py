@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
-from functools import partial
 from pathlib import Path
 
-from ..errors import LsrError
 from . import options
 from .bar import progress_bar
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
-    parser = options.add_command(subparsers, "sinogram", "fill the missing or metal rays of a sinogram and reconstruct")
+    parser = options.add_command(
+        subparsers,
+        "sinogram",
+        "fill the missing or metal rays of a sinogram and reconstruct",
+        "lsr sinogram truncated.npy out.nrrd --geometry scanner.json --fov 500",
+        "lsr sinogram scan.npy out.nrrd --geometry scanner.json --metal",
+    )
     parser.add_argument("input", type=Path, help="a .npy file of line integrals, [slice or row, view, bin]")
     parser.add_argument("output", help="a .nrrd, .nii, .nii.gz or .mha file")
     parser.add_argument(
@@ -36,39 +40,33 @@ def register(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..api import correct_projections, correct_sinogram
     from ..cone.geometry import ConeGeometry
     from ..io.geometry import read_geometry
-    from ..io.job import Outputs
+    from ..io.results import Outputs
     from ..io.sinograms import read_measured, read_sinogram
     from ..volume.checks import check_memory
 
     settings = options.settings_from(arguments)
     sinogram = read_sinogram(arguments.input)
     geometry = read_geometry(arguments.geometry, (sinogram.shape[1], sinogram.shape[2]))
-    if not isinstance(geometry, ConeGeometry):
-        if not arguments.measured and not settings.metal:
-            raise LsrError("Nothing says which rays to replace. Give --measured MASK.npy or --metal.")
-        check_memory(2 * len(sinogram) * arguments.size**2)
     measured = read_measured(arguments.measured, sinogram.shape) if arguments.measured else None
-    outputs = Outputs(arguments.output, arguments.generated, arguments.record, arguments.completed, arguments.force)
+    outputs = Outputs(
+        volume=arguments.output,
+        generated=arguments.generated,
+        metal=arguments.metal_map,
+        sinogram=arguments.completed,
+        record=arguments.record,
+        force=arguments.force,
+    )
     outputs.check([arguments.input, arguments.geometry, arguments.measured, settings.model], None)
 
-    if isinstance(geometry, ConeGeometry):
-        from ..cone.projections import correct_projections
-
-        correct = partial(correct_projections, sinogram, geometry)
-    else:
-        from ..tasks.sinogram import correct_sinogram
-
-        correct = partial(correct_sinogram, sinogram, geometry)
-
     with progress_bar("sinogram") as progress:
-        result = correct(
-            settings,
-            size=arguments.size,
-            measured=measured,
-            keep_sinogram=arguments.completed is not None,
-            progress=progress,
-        )
+        choices = {"measured": measured, "keep_sinogram": arguments.completed is not None, "progress": progress}
+        if isinstance(geometry, ConeGeometry):
+            result = correct_projections(sinogram, geometry, settings, **choices)
+        else:
+            check_memory(2 * len(sinogram) * arguments.size**2)
+            result = correct_sinogram(sinogram, geometry, settings, **choices)
         outputs.write(result)
     print(result.record.summary(), f"Wrote {arguments.output}")

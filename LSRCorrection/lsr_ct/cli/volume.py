@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..errors import LsrError
@@ -10,48 +11,82 @@ from ..settings import CHOICES, METAL_METHODS
 from . import options
 from .bar import progress_bar
 
+EXAMPLES = {
+    "metal": (
+        "lsr metal DICOM_FOLDER corrected.nrrd --sheet before-after.png",
+        "lsr metal DICOM_FOLDER corrected-dicom/ --metal-map implant.nrrd",
+    ),
+    "truncation": (
+        "lsr truncation DICOM_FOLDER extended-dicom/",
+        "lsr truncation CBCT_FOLDER extended.nrrd --reference PLANNING_CT_FOLDER",
+    ),
+}
+
 
 def register(subparsers: argparse._SubParsersAction) -> None:
-    for task, parser in add_tasks(subparsers).items():
+    parsers = add_tasks(subparsers, EXAMPLES)
+    for task, parser in parsers.items():
         parser.add_argument("input", type=Path, help="a DICOM folder or file, or a NRRD, NIfTI or MetaImage file")
         parser.add_argument("output", help="a .nrrd, .nii, .nii.gz or .mha file, or a folder for DICOM")
         parser.add_argument("--series", metavar="NUMBER", help="the series' number or UID, if a folder holds several")
-        parser.add_argument(
-            "--mask", type=Path, metavar="FILE", help="a label map of the metal, in place of a threshold"
-        )
-        options.add_output_options(parser)
-        parser.set_defaults(run=run, task=task)
+        text = "a label map of the metal, in place of a threshold"
+        parser.add_argument("--mask", type=Path, metavar="FILE", help=text)
+        outputs = options.add_output_options(parser)
+        outputs.add_argument("--sheet", type=Path, metavar="FILE", help="also draw before and after, as .png")
+        parser.set_defaults(run=run, task=task, reference=None, reference_series=None)
+    text = "an earlier, complete scan of the same patient, from which the field is extended"
+    parsers["truncation"].add_argument("--reference", type=Path, metavar="SCAN", help=text)
+    text = "its series' number or UID, if that folder holds several"
+    parsers["truncation"].add_argument("--reference-series", metavar="NUMBER", help=text)
 
 
-def add_tasks(subparsers: argparse._SubParsersAction) -> dict[str, argparse.ArgumentParser]:
+def add_tasks(
+    subparsers: argparse._SubParsersAction, examples: Mapping[str, Sequence[str]]
+) -> dict[str, argparse.ArgumentParser]:
     """Add a parser for each task, with the options that make its `Settings`."""
-    metal = options.add_command(subparsers, "metal", "remove metal artifacts from a finished volume")
+    purpose = "remove metal artifacts from a finished volume"
+    metal = options.add_command(subparsers, "metal", purpose, *examples["metal"])
     metal.set_defaults(metal=True)
     options.add_threshold_option(metal)
+    options.add_field_options(metal)
     options.add_volume_options(metal)
     options.add_engine_options(metal, METAL_METHODS)
 
-    truncation = options.add_command(subparsers, "truncation", "remove truncation artifacts and extend the field")
+    purpose = "remove truncation artifacts and extend the field"
+    truncation = options.add_command(subparsers, "truncation", purpose, *examples["truncation"])
     truncation.set_defaults(truncation=True)
     truncation.add_argument("--metal", action="store_true", help="remove metal artifacts too")
     options.add_threshold_option(truncation)
-    options.add_field_options(truncation)
+    options.add_extension_options(options.add_field_options(truncation))
     options.add_volume_options(truncation)
     options.add_engine_options(truncation, CHOICES["method"])
     return {"metal": metal, "truncation": truncation}
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..io.job import Outputs, correct_file
+    from ..io.results import Outputs
+    from ..pipelines.files import Inputs, correct_file
 
     settings = options.settings_from(arguments)
-    if arguments.mask and not settings.metal:
-        raise LsrError("--mask marks metal, but metal is not being corrected. Add --metal.")
     if arguments.mask and settings.threshold_hu is not None:
         raise LsrError("--mask and --threshold both say what is metal. Give one of them.")
-    outputs = Outputs(arguments.output, arguments.generated, arguments.record, force=arguments.force)
+    if arguments.reference_series and not arguments.reference:
+        raise LsrError("--reference-series chooses a series of the reference. Give --reference too.")
+    inputs = Inputs(
+        arguments.input,
+        series=arguments.series,
+        mask=arguments.mask,
+        reference=arguments.reference,
+        reference_series=arguments.reference_series,
+    )
+    outputs = Outputs(
+        volume=arguments.output,
+        generated=arguments.generated,
+        metal=arguments.metal_map,
+        sheet=arguments.sheet,
+        record=arguments.record,
+        force=arguments.force,
+    )
     with progress_bar(arguments.task) as progress:
-        _, result = correct_file(
-            arguments.input, outputs, settings, series=arguments.series, mask=arguments.mask, progress=progress
-        )
+        result = correct_file(inputs, outputs, settings, progress)
     print(result.record.summary(), f"Wrote {arguments.output}")

@@ -13,12 +13,11 @@ from ..errors import LsrError
 from ..io.atomic import atomic_path
 from ..io.failures import explain
 from ..io.find import Source
-from ..io.job import Outputs, correct_file
-from ..io.pictures import write_sheet
+from ..io.results import Outputs
+from ..pipelines.files import Inputs, correct_file
 from ..record import Record
 from ..settings import Settings
 from ..version import VERSION
-from .contact import contact_rows
 
 JOB_VERSION = 1
 JOB_FILE, RECORD_FILE = "job.json", "record.json"
@@ -100,10 +99,15 @@ class Job:
         identity = self._identity()
         with atomic_path(self.folder) as partial:
             partial.mkdir()
-            generated = "generated.nii.gz" if self.format == "nifti" else "generated.nrrd"
-            outputs = Outputs(partial / FORMATS[self.format], partial / generated, partial / RECORD_FILE)
-            scan, result = correct_file(self.source.path, outputs, self.settings, series=self.source.series)
-            write_sheet(contact_rows(scan.volume, result), partial / "sheet.png")
+            ending = ".nii.gz" if self.format == "nifti" else ".nrrd"
+            outputs = Outputs(
+                volume=partial / FORMATS[self.format],
+                generated=partial / f"generated{ending}",
+                metal=partial / f"metal{ending}" if self.settings.metal else None,
+                sheet=partial / "sheet.png",
+                record=partial / RECORD_FILE,
+            )
+            result = correct_file(Inputs(self.source.path, self.source.series), outputs, self.settings)
             (partial / JOB_FILE).write_text(json.dumps(identity, indent=1) + "\n", encoding="utf-8")
         record = result.record
         return Outcome("corrected" if record.slices else "unchanged", " ".join(record.notes), record)

@@ -5,14 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ..result import Result
+from ..volume.hounsfield import AIR_HU
+from ..volume.stack import Stack
+from ..volume.volume import Volume
 from .atomic import atomic_path
 
 TISSUE_WINDOW = (-460.0, 540.0)
+SOFT_TISSUE_WINDOW = (-160.0, 240.0)
+BONE_WINDOW = (-500.0, 1500.0)
 DIFFERENCE_WINDOW = (-250.0, 250.0)
+AXIAL_ROWS = 3
 LABEL_HEIGHT = 24
 GAP = 4
 
@@ -43,12 +51,46 @@ class Tile:
         return picture.resize((columns, rows), Image.Resampling.BICUBIC)
 
 
-def comparison(before: np.ndarray, after: np.ndarray, pixel_mm: tuple[float, float] = (1.0, 1.0)) -> list[Tile]:
-    """A row of before, after and their difference, for two slices in HU on one grid."""
+def before_and_after(scan: Volume, result: Result) -> list[list[Tile]]:
+    """Rows that show one run: axial slices spread over the corrected ones, then a coronal plane.
+
+    Each row has before and after in a soft-tissue and in a bone window, and their difference, on the result's grid.
+    """
+    stored = Stack(scan, result.record.settings)
+    stack = stored.holding(result.volume)
+    to_scan = np.linalg.solve(scan.affine, result.volume.affine)[:3]
+    shape = result.volume.voxels.shape
+    indices = [stack.upright(np.broadcast_to(index, shape)) for index in np.indices(shape, sparse=True)[::-1]]
+
+    def planes(where: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Before and after in HU, in one plane of the upright result. Beyond the scan's grid, before is air."""
+        places = np.stack([index[where] for index in indices], -1) @ to_scan[:, :3].T + to_scan[:, 3]
+        places = np.rint(places[..., ::-1]).astype(int)
+        nearest = places.clip(0, np.subtract(scan.voxels.shape, 1))
+        before = stack.scale.to_hu(scan.voxels[tuple(np.moveaxis(nearest, -1, 0))])
+        return np.where((places == nearest).all(-1), before, AIR_HU), stack.scale.to_hu(stack.voxels[where])
+
+    corrected = sorted({entry.index for entry in result.record.slices}) or [stack.count // 2]
+    shown = [int(part[len(part) // 2]) for part in np.array_split(corrected, min(AXIAL_ROWS, len(corrected)))]
+    axial = [planes((index,)) for index in shown]
+    rows = [_row(f"Slice {index}", *pair, stack.grid.pixel_mm) for index, pair in zip(shown, axial, strict=True)]
+    if stack.count > 1:
+        change = sum(abs(after - before).sum(1) for before, after in axial)
+        row = int(np.argmax(change)) if np.any(change) else stack.voxels.shape[1] // 2
+        order = np.argsort(stack.positions_mm)
+        heights, step_mm = np.linspace(*stack.positions_mm[order[[-1, 0]]], stack.count, retstep=True)
+        head_first = order[np.rint(np.interp(heights, stack.positions_mm[order], range(stack.count))).astype(int)]
+        rows.append(_row(f"Coronal, row {row}", *planes((head_first, row)), (abs(step_mm), stack.grid.pixel_mm[1])))
+    return rows
+
+
+def _row(place: str, before: np.ndarray, after: np.ndarray, pixel_mm: tuple[float, float]) -> list[Tile]:
     return [
-        Tile(before, "Before", pixel_mm=pixel_mm),
-        Tile(after, "After", pixel_mm=pixel_mm),
-        Tile(np.subtract(after, before, dtype=np.float32), "Difference", DIFFERENCE_WINDOW, pixel_mm),
+        Tile(before, f"{place}: before", SOFT_TISSUE_WINDOW, pixel_mm),
+        Tile(after, "After", SOFT_TISSUE_WINDOW, pixel_mm),
+        Tile(before, "Before, bone window", BONE_WINDOW, pixel_mm),
+        Tile(after, "After, bone window", BONE_WINDOW, pixel_mm),
+        Tile(after - before, "After minus before", DIFFERENCE_WINDOW, pixel_mm),
     ]
 
 

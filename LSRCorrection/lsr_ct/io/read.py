@@ -5,9 +5,8 @@ from __future__ import annotations
 import gzip
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import SimpleITK as sitk
@@ -16,41 +15,29 @@ from ..errors import LsrError
 from ..volume.checks import check_memory, check_shape, check_volume
 from ..volume.volume import Volume
 from .formats import check_itk_path, image_io, itk_reason, volume_ending
-
-if TYPE_CHECKING:
-    from .dicom.frames import Frame
+from .outputs import PathLike
+from .provenance import StoredVolume
 
 NIFTI_FLOATS = {"16": "f4", "64": "f8"}
 
 
-@dataclass(frozen=True)
-class Scan:
-    """A volume and, if it came from DICOM, the header of each of its slices."""
-
-    volume: Volume
-    frames: tuple[Frame, ...] = ()
-
-
-def read_scan(path: str | os.PathLike[str], series: str | None = None) -> Scan:
+def read_volume(path: PathLike | Sequence[PathLike], series: str | None = None) -> StoredVolume:
     """Read NRRD, NIfTI, MetaImage, a DICOM file or a DICOM folder. `series` is a series' number or UID."""
-    path = Path(path)
-    if not os.path.exists(path):
-        raise LsrError(f"There is no file or folder {path}. Check the path.")
-    if path.is_file() and volume_ending(path):
+    paths = [Path(path)] if isinstance(path, str | os.PathLike) else [Path(one) for one in path]
+    for one in paths:
+        if not os.path.exists(one):
+            raise LsrError(f"There is no file or folder {one}. Check the path.")
+    if len(paths) == 1 and paths[0].is_file() and volume_ending(paths[0]):
         if series is not None:
             raise LsrError(f"{path} is one volume and has no series to choose from. Leave out --series.")
-        scan = Scan(Volume.from_image(read_image(path)))
+        plain = Volume.from_image(read_image(paths[0]))
+        volume = StoredVolume(plain.voxels, plain.affine, files=tuple(paths))
     else:
         from .dicom.read import read_series
 
-        scan = Scan(*read_series(path, series))
-    check_volume(scan.volume)
-    return scan
-
-
-def read_volume(path: str | os.PathLike[str], series: str | None = None) -> Volume:
-    """The voxels and geometry of `read_scan`."""
-    return read_scan(path, series).volume
+        volume = read_series(paths, series)
+    check_volume(volume)
+    return volume
 
 
 def read_image(path: Path, layers: bool = False) -> sitk.Image:

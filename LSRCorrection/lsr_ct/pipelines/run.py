@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..device import choose_device
+from ..device import choose_device, slices_at_once
 from ..prior.prior import Prior
 from ..prior.search.chains import side_by_side
 from ..prior.search.searcher import Effort, Searcher
@@ -16,8 +16,6 @@ from ..record import Record, SliceRecord
 from ..tomo.backends import make_projector
 from ..tomo.geometry import Grid, Rays
 from ..tomo.projector import Projector
-
-_PIXELS_AT_ONCE = {"cpu": 4 * 512**2, "cuda": 32 * 512**2}
 
 
 class Run:
@@ -48,8 +46,7 @@ class Run:
         self, indices: Sequence[int], positions_mm: np.ndarray, grid: Grid, searcher: Searcher | None = None
     ) -> Iterator[list[int]]:
         """The slices in groups that fit in memory, and in the searcher's order."""
-        most = _PIXELS_AT_ONCE[self.device.type]
-        width = int(np.clip(most // (grid.shape[0] * grid.shape[1]), 1, most // 512**2))
+        width = slices_at_once(self.device, grid.shape[0] * grid.shape[1])
         return (
             searcher.batches(indices, positions_mm, width)
             if searcher

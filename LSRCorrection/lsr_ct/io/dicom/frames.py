@@ -35,7 +35,12 @@ class Frame:
         return default
 
     def numbers(self, keyword: str) -> np.ndarray:
-        return np.array(self.get(keyword, ()), float, ndmin=1)
+        """An attribute's numbers, or none if it is absent or malformed."""
+        try:
+            numbers = np.array(self.get(keyword, ()), float, ndmin=1)
+        except (ValueError, TypeError):
+            return np.empty(0)
+        return numbers if np.isfinite(numbers).all() else np.empty(0)
 
     @property
     def shape(self) -> tuple[int, int]:

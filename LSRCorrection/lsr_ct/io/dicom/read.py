@@ -11,8 +11,9 @@ import numpy as np
 from ...errors import LsrError
 from ...volume.checks import check_memory, check_shape
 from ...volume.hounsfield import DARKEST_AIR_HU
-from ...volume.volume import Volume
+from ...volume.volume import StatedFields
 from ..folders import files_under
+from ..provenance import StoredVolume
 from .frames import Frame
 from .pixels import stored_values
 from .privacy import quietly
@@ -23,17 +24,39 @@ BRIGHT_PADDING_HU = 3000
 DARK_PADDING_HU = -2048
 
 
-def read_series(path: Path, wanted: str | None) -> tuple[Volume, tuple[Frame, ...]]:
-    """The volume in a folder, a DICOMDIR's folder or one file, and its slices, in order along their normal."""
-    path = path.parent if path.is_file() and path.name.upper() == "DICOMDIR" else path
-    series = choose_series(survey(files_under(path) if path.is_dir() else [path]), path, wanted)
+def read_series(paths: Sequence[Path], wanted: str | None) -> StoredVolume:
+    """The volume in folders, a DICOMDIR's folder or files, with its slices in order along their normal."""
+    paths = [path.parent if path.is_file() and path.name.upper() == "DICOMDIR" else path for path in paths]
+    files = [file for path in paths for file in (files_under(path) if path.is_dir() else [path])]
+    series = choose_series(survey(files), paths[0], wanted)
     with quietly():
         frames = _one_grid(series.frames)
         check_shape(shape := (len(frames), *frames[0].shape))
         check_memory(2 * math.prod(shape))
         order, affine, shifts = _geometry(frames)
         frames = [frames[index] for index in order]
-        return Volume(_voxels(frames), affine, shifts), tuple(frames)
+        fields = _fields(frames[len(frames) // 2])
+        files = [frame.path for frame in frames]
+        return StoredVolume(_voxels(frames), affine, shifts, fields, files=tuple(files), frames=tuple(frames))
+
+
+def _fields(frame: Frame) -> StatedFields:
+    """The circles that a slice states. A missing, zero or malformed one stays `None`."""
+
+    def diameter(keyword: str) -> float | None:
+        stated = frame.numbers(keyword)
+        return float(stated[0]) if stated.size == 1 and stated[0] > 0 else None
+
+    def centre(keyword: str) -> tuple[float, float] | None:
+        stated = frame.numbers(keyword)
+        return (float(stated[0]), float(stated[1])) if stated.size == 3 else None
+
+    return StatedFields(
+        reconstruction_diameter_mm=diameter("ReconstructionDiameter"),
+        reconstruction_centre_mm=centre("ReconstructionTargetCenterPatient"),
+        data_collection_diameter_mm=diameter("DataCollectionDiameter"),
+        data_collection_centre_mm=centre("DataCollectionCenterPatient"),
+    )
 
 
 def _one_grid(frames: Sequence[Frame]) -> list[Frame]:
