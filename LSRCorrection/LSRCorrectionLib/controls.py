@@ -64,7 +64,7 @@ class Controls:
         ui.thresholdLabel.visible = ui.thresholdRow.visible = not state.use_segment
         ui.autoThresholdCheckBox.checked = settings.threshold_hu is None
         ui.autoFieldCheckBox.checked = settings.fom_radius_mm is None and settings.fom_centre_mm is None
-        _set_value(ui.fovSlider, settings.fov_mm)
+        _set_value(ui.fovSlider, settings.fov_mm or 500)
         ui.calibrateCheckBox.checked = settings.air is not None
         ui.airSpinBox.enabled = ui.waterSpinBox.enabled = settings.air is not None
         _update(ui.airSpinBox, value=-1000.0 if settings.air is None else settings.air)

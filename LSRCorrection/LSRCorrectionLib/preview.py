@@ -102,7 +102,7 @@ class Preview:
             if field:
                 indices = scan.stack.chosen(settings.slices)
                 self._measured.show(scan, overlays.edge_of(field, scan.stack.grid), indices)
-                self._extended.show(scan, overlays.rectangle([settings.fov_mm] * 2, field.centre), indices)
+                self._extended.show(scan, overlays.rectangle([settings.fov_mm or 500] * 2, field.centre), indices)
             else:
                 self._measured.clear()
                 self._extended.clear()
@@ -144,7 +144,7 @@ class Preview:
     def _draw_sinograms(self, scan: Scan, state: State, index: int) -> None:
         settings, grid, mask_of = state.settings, scan.stack.grid, self._metal_source(scan, state)
         field = scan.field(settings.fom_radius_mm, settings.fom_centre_mm) if settings.truncation else None
-        width = 1.1 * max(*grid.size_mm, settings.fov_mm if field else 0)
+        width = 1.1 * max(*grid.size_mm, (settings.fov_mm or 500) if field else 0)
         if not self._watch.changed("sinograms", index, width, field, mask_of, self._comparison):
             return
         mask = mask_of(index) if mask_of else np.zeros(grid.shape, bool)

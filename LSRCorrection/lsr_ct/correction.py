@@ -63,10 +63,26 @@ def correct(
         if settings.truncation:
             record.found |= {"fom_radius_mm": field.radius_mm, "fom_centre_mm": list(stack.to_patient(field.centre))}
             extension = correct_truncation(run, stack.holding(result.volume), field)
-            extension.add_generated(result.generated)
-            result = Result(volume=extension.corrected, generated=extension.generated, record=record)
+            _add_earlier(extension.generated.voxels, extension.widened(_marked(volume, result).generated).voxels)
+            implant = result.metal and extension.widened(result.metal)
+            result = Result(volume=extension.corrected, generated=extension.generated, metal=implant, record=record)
+    if not settings.truncation:
+        result = _marked(volume, result)
     record.finish(time.perf_counter() - began)
+    marks = result.generated.voxels if record.slices or volume.generated is not None else None
+    return dataclasses.replace(result, volume=dataclasses.replace(result.volume, fields=volume.fields, generated=marks))
+
+
+def _marked(volume: Volume, result: Result) -> Result:
+    if volume.generated is not None:
+        _add_earlier(result.generated.voxels, volume.generated)
     return result
+
+
+def _add_earlier(marks: np.ndarray, earlier: np.ndarray) -> None:
+    """Keep an earlier run's marks, except where this run made the whole voxel anew."""
+    for new, old in zip(marks, earlier, strict=True):
+        np.copyto(new, old, where=(old > new) & (new < 100))
 
 
 def _check_slices(stack: Stack) -> None:

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import numpy as np
 
 from .errors import LsrError
 
 SETTINGS_VERSION = 1
 METAL_METHODS = ("lsr", "nmar", "linear")
 TRUNCATION_METHODS = ("lsr", "water-cylinder", "adt")
-CHOICES = {
-    "method": tuple(dict.fromkeys(METAL_METHODS + TRUNCATION_METHODS)),
-    "inside": ("auto", "keep", "correct"),
-    "recipe": ("default", "paper"),
-    "start": ("previous", "encoder", "random"),
-    "device": ("auto", "cpu", "cuda"),
-    "projector": ("torch", "astra"),
-    "filter": ("shepp-logan", "ram-lak", "cosine", "hamming", "hann"),
-}
+SIZES = 8, 4096  # pixels along a side of a result
+SINOGRAM_FOV_MM = 500.0  # the field of most scanners
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +32,7 @@ class Settings:
         threshold_hu: Every voxel at or above this is metal.
         fom_radius_mm: Radius of the field of measurement.
         fom_centre_mm: Its centre in the patient's coordinates, (left, posterior) as in DICOM.
-        fov_mm: Width of the extended field.
+        fov_mm: Width of the extended field. Without it a volume grows to hold the patient, and a sinogram gets 500.
         size: Pixels along each side of an extended volume, for planning systems that need a square matrix.
         inside: Whether cupping is removed inside the field. `auto` does so only on evidence of it.
         slices: First and last slice to correct, counted from 0 along the scan axis in storage order.
@@ -56,37 +54,28 @@ class Settings:
     threshold_hu: float | None = None
     fom_radius_mm: float | None = None
     fom_centre_mm: tuple[float, float] | None = None
-    fov_mm: float = 500.0
+    fov_mm: float | None = None
     size: int | None = None
-    inside: str = "auto"
+    inside: Literal["auto", "keep", "correct"] = "auto"
     slices: tuple[int, int] | None = None
     air: float | None = None
     water: float | None = None
-    method: str = "lsr"
-    recipe: str = "default"
-    start: str = "previous"
+    method: Literal["lsr", "nmar", "linear", "water-cylinder", "adt"] = "lsr"
+    recipe: Literal["default", "paper"] = "default"
+    start: Literal["previous", "encoder", "random"] = "previous"
     steps: int | None = None
     seed: int = 0
-    device: str = "auto"
-    projector: str = "torch"
-    filter: str = "shepp-logan"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    projector: Literal["torch", "astra"] = "torch"
+    filter: Literal["shepp-logan", "ram-lak", "cosine", "hamming", "hann"] = "shepp-logan"
     model: str | None = None
 
     def __post_init__(self) -> None:
-        for name, allowed in CHOICES.items():
-            if getattr(self, name) not in allowed:
-                raise LsrError(f"There is no {name} {getattr(self, name)!r}. Choose one of {', '.join(allowed)}.")
-        numbers = (
-            self.threshold_hu,
-            self.fom_radius_mm,
-            self.fov_mm,
-            self.air,
-            self.water,
-            *(self.fom_centre_mm or ()),
-        )
-        if not all(math.isfinite(number) for number in numbers if number is not None):
-            raise LsrError("A setting is infinite or not a number. Give a finite value.")
-        if self.fov_mm <= 0 or (self.fom_radius_mm is not None and self.fom_radius_mm <= 0):
+        for name, kind in _TYPES.items():
+            object.__setattr__(self, name, _checked(name, getattr(self, name), kind))
+        if self.size is not None and not SIZES[0] <= self.size <= SIZES[1]:
+            raise LsrError(f"The image would be {self.size} pixels wide. Give a size from {SIZES[0]} to {SIZES[1]}.")
+        if any(length is not None and length <= 0 for length in (self.fov_mm, self.fom_radius_mm)):
             raise LsrError("The field's width and radius must be above zero. Give them in millimetres.")
         if self.steps is not None and self.steps < 0:
             raise LsrError(f"The number of steps is {self.steps}. Give 0 or more.")
@@ -114,11 +103,45 @@ class Settings:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Settings:
         """Read the stored form. A missing key takes its default."""
-        values: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
-        }
-        if values.pop("version", SETTINGS_VERSION) > SETTINGS_VERSION:
+        if not isinstance(stored, Mapping):
+            raise LsrError("The stored settings are not names with values. Save them again.")
+        values = dict(stored)
+        if _checked("version", values.pop("version", SETTINGS_VERSION), int) > SETTINGS_VERSION:
             raise LsrError("These settings were saved by a newer release. Update LSR to open them.")
         if unknown := values.keys() - {field.name for field in dataclasses.fields(cls)}:
             raise LsrError(f"Unknown setting {min(unknown)!r}. Remove it or correct its name.")
         return cls(**values)
+
+
+_TYPES = get_type_hints(Settings)
+CHOICES: dict[str, tuple[str, ...]] = {
+    name: get_args(kind) for name, kind in _TYPES.items() if get_origin(kind) is Literal
+}
+
+
+def _checked(name: str, value: Any, kind: Any) -> Any:
+    """The value as the plain Python type that `kind` names, so that NumPy's numbers, lists and paths can be stored."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if get_origin(kind) is UnionType:
+        return None if value is None else _checked(name, value, get_args(kind)[0])
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise LsrError(f"There is no {name} {value!r}. Choose one of {', '.join(get_args(kind))}.")
+        return value
+    if get_origin(kind) is tuple:
+        if isinstance(value, list | tuple) and len(value) == 2:
+            return tuple(_checked(name, part, get_args(kind)[0]) for part in value)
+    elif kind is bool:
+        if isinstance(value, bool):
+            return value
+    elif kind is str:
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if not abs(value) < 1e300:
+            raise LsrError(f"The setting {name} is infinite or not a number. Give a finite value.")
+        if kind is float or value == math.floor(value):
+            return kind(value)
+    wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "a path"}.get(kind, "two numbers")
+    raise LsrError(f"The setting {name} is {value!r}. Give {wanted}.")

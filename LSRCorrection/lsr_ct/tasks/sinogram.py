@@ -12,7 +12,7 @@ from ..pipelines.run import Run, hounsfield, percent
 from ..progress import Progress, silent
 from ..record import Record
 from ..result import Result
-from ..settings import Settings
+from ..settings import SINOGRAM_FOV_MM, SIZES, Settings
 from ..tomo.geometry import Grid
 from ..tomo.measurement import Measurement
 from ..tomo.resampling import blur
@@ -21,13 +21,11 @@ from ..truncation.sinogram import Filler
 from ..volume.volume import Volume
 from .sinogram_metal import MetalInRays
 
-SIZES = 8, 4096
 
-
-def output_grid(size: int, fov_mm: float) -> Grid:
+def output_grid(size: int, fov_mm: float | None) -> Grid:
     if not SIZES[0] <= size <= SIZES[1]:
         raise LsrError(f"The image would be {size} pixels wide. Give a size from {SIZES[0]} to {SIZES[1]}.")
-    return Grid.square(size, fov_mm / size)
+    return Grid.square(size, (fov_mm or SINOGRAM_FOV_MM) / size)
 
 
 def correct_sinogram(

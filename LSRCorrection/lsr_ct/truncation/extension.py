@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy import ndimage
 
 from ..errors import LsrError
 from ..tomo.geometry import Grid
@@ -58,20 +57,9 @@ class Extension:
         self.known = field.inside(stack.grid) & ~stack.scale.is_padding(stack.voxels[:: max(1, stack.count // 4)]).all(
             0
         )
+        self._margins = margins
         self._known_wide = np.pad(self.known, margins)
         self._new = (self.grid.distance_mm(self.centre) <= fov_mm / 2) & ~self._known_wide
-        depth_mm = ndimage.distance_transform_edt(np.pad(self.known, 1), stack.grid.pixel_mm)[1:-1, 1:-1]
-        rim = np.argwhere((depth_mm > 0) & (depth_mm < min(4, depth_mm.max() / 10) + 1.01 * max(stack.grid.pixel_mm)))
-        offsets = (rim - rim.mean(0)) * stack.grid.pixel_mm
-        self._rim = tuple(rim[np.argsort(np.arctan2(*offsets.T))].T)
-        self._rim_window = max(
-            1, min(round(len(rim) * min(_LEAST_CUT_MM / (2 * np.pi * np.hypot(*offsets.T).mean()), 0.04)), len(rim))
-        )
-
-    def is_cut(self, index: int) -> bool:
-        """Whether the edge of the field runs through something as solid as a body."""
-        solid = self._stack.scale.hu_of(self._stack.voxels[index][self._rim]) > -400
-        return bool(ndimage.uniform_filter1d(solid.astype(np.float32), self._rim_window, mode="wrap").max() > 0.8)
 
     @property
     def adds_room(self) -> bool:
@@ -84,7 +72,8 @@ class Extension:
         voxels[indices] = np.where(changed, self._stack.scale.from_hu(hu), voxels[indices])
         self._stack.upright(self.generated.voxels)[indices] = (self._new & outside) * np.uint8(100)
 
-    def add_generated(self, earlier: Volume) -> None:
-        """Count what an earlier correction of the scan generated, too."""
-        shares = self._stack.upright(self.generated.voxels)[(slice(None), *self.window)]
-        np.maximum(shares, self._stack.upright(earlier.voxels), out=shares)
+    def widened(self, labels: Volume) -> Volume:
+        """A map that lies on the scan's grid, with zeros around it."""
+        wide = self._stack.blank(labels.voxels.dtype, self._margins)
+        self._stack.upright(wide.voxels)[(slice(None), *self.window)] = self._stack.upright(labels.voxels)
+        return wide

@@ -1,146 +1,306 @@
-"""Find the field of measurement from the padding around it."""
+"""Find the field of measurement: from the padding around it, from the header, or from a bright rim. Free of torch."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+from scipy import ndimage
 
 from ..errors import LsrError
 from ..tomo.geometry import Grid, centred
+from ..volume.hounsfield import AIR_HU, DARKEST_AIR_HU
 from ..volume.stack import Stack
+from .circles import Arc, Outline
 
-_SAMPLED_SLICES = 12
-_RINGS = 6
-_TISSUE = 900  # HU above air
-_FULL = 0.85  # a ring this dense, as a share of the innermost, is not blended with the padding
-_LEAST_ARC = 0.06  # the share of a circle that must be seen for it to count
+SAMPLED_SLICES = 9
+SOLID_HU = -500.0
+PADDING_SPREAD_HU = 1.5  # resampling rounds a constant to either neighbour
+LEAST_ARC = 0.06  # the share of a circle that must be seen for it to count
+FARTHEST_CENTRE = 0.35  # from the middle, in image widths; a flat arc around a point farther out is skin
+LEAST_VARIETY_HU = 50.0  # along the edge of a field; a round phantom's edge is more even
+BLENDED_PIXELS = 8  # the deepest that resampling mixes the padding into the field
+BLENDED, UNBLENDED = 0.75, 0.96  # of the density just within
+LEAST_CUT_MM = 12.0  # a couch is thinner than this where it leaves the field
+RIM_DROP_HU, RIM_RISE_HU = 700.0, 150.0  # across an unmasked rim, and toward it from 10 pixels within
 
 
 @dataclass(frozen=True)
 class Field:
-    """The part of each slice that the scanner measured.
+    """The part of each slice that the scanner reconstructed from measured rays.
 
     Attributes:
         centre: In mm (down, right) of the slice's middle.
-        circular: False where the scan fills its rectangle; the radius then reaches the corners.
+        circular: False for a rectangle; the radius then reaches its corners.
+        source: What shows the edge. With `image` nothing does, and the field ends where the image does.
+        sides_mm: A rectangle's height and width, if padding surrounds it.
+        turn: That rectangle's clockwise turn in radians.
+        slices: Each slice's radius and centre, where they vary: a cone-beam volume narrows toward its ends, and
+            registration tilts it. `radius_mm` is then the full radius.
     """
 
     radius_mm: float
     centre: tuple[float, float] = (0.0, 0.0)
     circular: bool = True
+    source: Literal["given", "padding", "header", "rim", "image"] = "given"
+    sides_mm: tuple[float, float] | None = None
+    turn: float = 0.0
+    slices: tuple[tuple[float, tuple[float, float]], ...] = dataclasses.field(default=(), repr=False)
+
+    def at(self, index: int) -> Field:
+        """The field of one slice."""
+        if not self.slices:
+            return self
+        radius_mm, centre = self.slices[index]
+        return dataclasses.replace(self, radius_mm=radius_mm, centre=centre, slices=())
+
+    def depth_mm(self, grid: Grid) -> np.ndarray:
+        """How far inside the edge each pixel's centre lies; negative outside."""
+        if self.sides_mm is None:
+            return self.radius_mm - grid.distance_mm(self.centre)
+        down, right = (centred(n, mm) - at for n, mm, at in zip(grid.shape, grid.pixel_mm, self.centre, strict=True))
+        upright = (right + 1j * down[:, None]) * np.exp(-1j * self.turn)
+        return np.minimum(self.sides_mm[0] / 2 - abs(upright.imag), self.sides_mm[1] / 2 - abs(upright.real))
 
     def inside(self, grid: Grid) -> np.ndarray:
-        return grid.distance_mm(self.centre) <= self.radius_mm + 1e-3
+        return self.depth_mm(grid) >= -1e-3
+
+    def describe(self, stack: Stack) -> str:
+        """A sentence that names the field."""
+        if self.source == "image":
+            return "No edge of a field was found, so the field is taken to end where the image does."
+        left, posterior = (round(mm) for mm in stack.to_patient(self.centre))
+        shape = f"a circle {2 * self.radius_mm:.0f} mm wide"
+        if self.sides_mm:
+            shape = f"a rectangle of {self.sides_mm[1]:.0f} x {self.sides_mm[0]:.0f} mm"
+        source = {"given": "as given", "header": "from the header"}.get(self.source, f"found from its {self.source}")
+        narrows = any(0 < radius_mm < self.radius_mm for radius_mm, _ in self.slices)
+        return f"The field, {source}, is {shape} around ({left}, {posterior}){' that narrows at the ends' * narrows}."
 
 
 def find_field(stack: Stack, radius_mm: float | None = None, centre_mm: tuple[float, float] | None = None) -> Field:
-    """The field that the padding shows, with what the user gave in place of what was found."""
-    found = _from_padding(stack)
+    """The field that the scan shows, with what the user gave in place of what was found."""
     if radius_mm is None and centre_mm is None:
-        return found
-    centre = found.centre if centre_mm is None else stack.from_patient(centre_mm)
-    field = Field(radius_mm or (found.radius_mm if found.circular else min(stack.grid.size_mm) / 2), centre)
+        return _FieldFinder(stack).field()
+    if radius_mm is None or centre_mm is None:
+        found = _FieldFinder(stack).field()
+        radius_mm = radius_mm or (found.radius_mm if found.circular else min(found.sides_mm or stack.grid.size_mm) / 2)
+    field = Field(radius_mm, found.centre if centre_mm is None else stack.from_patient(centre_mm))
     if field.inside(stack.grid).sum() < 64:
         raise LsrError("The field of measurement holds almost none of the scan. Check its radius and centre, in mm.")
     return field
 
 
-def _from_padding(stack: Stack) -> Field:
-    grid = stack.grid
-    rectangle = Field(float(np.hypot(*grid.size_mm)) / 2, circular=False)
-    sample = stack.voxels[np.unique(np.linspace(0, stack.count - 1, _SAMPLED_SLICES).astype(int))]
-    fill = stack.scale.padding
-    if fill is not None:
-        scanned = np.asarray(~stack.scale.is_padding(sample).all(0))
-    else:
-        corners = sample[:, [0, 0, -1, -1], [0, -1, 0, -1]]
-        steady = corners[0, (corners == corners[0]).all(0) & (stack.scale.hu_of(corners[0]) < -900)]
-        if not steady.size:
-            return rectangle
-        scanned = (sample != steady.min()).any(0)
-    if not scanned.any():
-        return rectangle
-    field = _enclosing_arc(scanned, grid)
-    # Padding at the value of air also surrounds any round object in noise-free air. A field reaches the image's edge,
-    # or ends more sharply than an object can.
-    if field:
-        rings = _rings(field, stack, sample)
-        if fill is not None or _reaches_the_edge(field, grid) or _ends_sharply(rings):
-            return Field(field.radius_mm - _dark_rings(rings) * max(grid.pixel_mm) / 2, field.centre)
-    inscribed = Field(min(grid.size_mm) / 2)
-    return rectangle if (scanned & (grid.distance_mm() > inscribed.radius_mm + 2)).any() else inscribed
+def cut_slices(stack: Stack, field: Field, among: Iterable[int]) -> list[int]:
+    """The slices in which the edge of the field runs through something as solid as a body."""
+    cut, last = [], None
+    for index in among:
+        if (own := field.at(index)) != last:
+            last, (pixels, window) = own, _edge_band(stack.grid, own)
+        solid = stack.scale.hu_of(stack.voxels[index][pixels]) > SOLID_HU
+        if solid.size and ndimage.uniform_filter1d(solid.astype(np.float32), window, mode="wrap").max() > 0.8:
+            cut.append(index)
+    return cut
 
 
-def _outline(scanned: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """The outermost scanned pixels of each row and column in mm, and which of them are clear of the image's edge."""
-    found = []
-    for view, order in ((scanned, [0, 1]), (scanned.T, [1, 0])):
-        lines = np.flatnonzero(view.any(1))
-        for ends in (view[lines].argmax(1), view.shape[1] - 1 - view[lines, ::-1].argmax(1)):
-            found.append(np.stack([lines, ends], 1)[:, order])
-    index = np.unique(np.concatenate(found), axis=0)
-    places = np.stack([centred(grid.shape[axis], grid.pixel_mm[axis])[index[:, axis]] for axis in (0, 1)], 1)
-    return places, ((index > 0) & (index < np.array(grid.shape) - 1)).all(1)
+def _edge_band(grid: Grid, field: Field) -> tuple[tuple[np.ndarray, ...], int]:
+    """The field's outermost pixels in order around it, and how many of them lie along `LEAST_CUT_MM`."""
+    inside = field.inside(grid)
+    band = np.argwhere(inside & ~ndimage.minimum_filter(inside, 5, mode="constant"))
+    if not len(band):
+        return tuple(band.T), 1
+    offsets = (band - band.mean(0)) * grid.pixel_mm
+    share = min(LEAST_CUT_MM / (2 * np.pi * np.hypot(*offsets.T).mean() + 1e-6), 0.04)
+    return tuple(band[np.argsort(np.arctan2(*offsets.T))].T), max(1, round(share * len(band)))
 
 
-def _circles(points: np.ndarray) -> np.ndarray:
-    """Least-squares centres of groups of points `[group, point, 2]`."""
-    matrix = np.concatenate([2 * points, np.ones_like(points[..., :1])], -1)
-    return (np.linalg.pinv(matrix) @ (points**2).sum(-1, keepdims=True))[:, :2, 0]
+class _FieldFinder:
+    def __init__(self, stack: Stack) -> None:
+        self._stack, self._grid, self._pixel_mm = stack, stack.grid, max(stack.grid.pixel_mm)
+        # A registered scan may fill only some of its new grid's slices.
+        probes = stack.voxels[:, :: max(1, stack.grid.shape[0] // 32), :: max(1, stack.grid.shape[1] // 32)]
+        self._filled = np.flatnonzero(probes.max((1, 2)) > probes.min((1, 2)))
+        places = ((np.arange(SAMPLED_SLICES) + 0.5) * len(self._filled) / SAMPLED_SLICES).astype(int)
+        self._sample = np.unique(self._filled[places]).tolist() if len(self._filled) else [0]
+        self._hu = stack.scale.hu_of(stack.voxels[self._sample])
+        border = np.concatenate([self._hu[:, [0, -1]].ravel(), self._hu[:, :, [0, -1]].ravel()])
+        values, counts = np.unique(border.round(), return_counts=True)
+        # Resampling pads with air, or with zero.
+        self._fills = values[(counts > 0.1 * border.size) & ((values < -900) | (values == 0))]
 
+    def field(self) -> Field:
+        scanned = Outline(self._scanned(self._hu).any(0), self._grid)
+        if field := self._padded_circle() or self._stated_circle() or self._rim_circle():
+            return field
+        inscribed = Field(min(self._grid.size_mm) / 2, source="image")
+        if (rectangle := scanned.rectangle()) and np.prod(rectangle[1]) < np.prod(
+            np.subtract(self._grid.size_mm, 2 * self._pixel_mm)
+        ):
+            centre, sides, turn = rectangle
+            field = Field(float(np.hypot(*sides)) / 2, centre, False, "padding", sides, turn)
+            blended_mm = 2 * self._blended_mm(field)
+            return dataclasses.replace(field, sides_mm=(sides[0] - blended_mm, sides[1] - blended_mm))
+        if scanned.arc_around((0, 0)).radius_mm <= inscribed.radius_mm + 2 * self._pixel_mm:
+            return inscribed
+        return Field(float(np.hypot(*self._grid.size_mm)) / 2, circular=False, source="image")
 
-def _enclosing_arc(scanned: np.ndarray, grid: Grid) -> Field | None:
-    """The circle around everything scanned that most of the outline lies on."""
-    outline, clear = _outline(scanned, grid)
-    if clear.sum() < 12:
-        return None
-    pixel_mm, free = max(grid.pixel_mm), outline[clear]
+    def _scanned(self, hu: np.ndarray, darkest_hu: float = DARKEST_AIR_HU) -> np.ndarray:
+        scanned = hu > darkest_hu
+        for fill in self._fills:
+            scanned &= abs(hu - fill) > PADDING_SPREAD_HU
+        return scanned
 
-    def on_rim(centres: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray]:
-        distances = np.linalg.norm(outline - centres[:, None], axis=2)
-        radii = distances.max(1)
-        return radii, distances[:, clear] > radii[:, None] - width * pixel_mm
+    def _outline(self, indices: list[int], darkest_hu: float) -> Outline:
+        hu = self._stack.scale.hu_of(self._stack.voxels[indices])
+        return Outline(self._scanned(hu, darkest_hu).any(0), self._grid)
 
-    centres = _circles(free[np.random.default_rng(0).integers(len(free), size=(300, 3))])
-    centres = np.concatenate([[[0, 0]], centres[(abs(centres) < grid.size_mm).all(1)]])
-    centre = centres[[on_rim(centres, 1.5)[1].sum(1).argmax()]]
-    for _ in range(2):
-        rim = free[on_rim(centre, 1.5)[1][0]]
-        if len(rim) < 12:
+    def _padded_circle(self) -> Field | None:
+        """The circle in which the scanned pixels end. Where air looks like padding, that in which the solid ones do."""
+        if not len(self._fills) and self._stack.scale.padding is None:
             return None
-        centre = _circles(rim[None])
-    centres = np.concatenate([[[0, 0]], centre])
-    radii, rims = on_rim(centres, 1.0)
-    best = int(rims[1].sum() > 1.05 * rims[0].sum())  # most fields are centred exactly
-    if rims[best].sum() * pixel_mm < _LEAST_ARC * 2 * np.pi * radii[best] or radii[best] > np.hypot(*grid.size_mm):
+        for darkest_hu in (DARKEST_AIR_HU, SOLID_HU):
+            outlines = {index: self._outline([index], darkest_hu) for index in self._sample}
+            arcs = {index: arc for index, outline in outlines.items() if (arc := outline.best_arc())}
+            if any(map(self._is_edge, arcs.values())) and (field := self._through(arcs, outlines, darkest_hu)):
+                return field
         return None
-    return Field(float(radii[best]), (float(centres[best, 0]), float(centres[best, 1])))
+
+    def _is_edge(self, arc: Arc) -> bool:
+        if arc.share < LEAST_ARC:
+            return False
+        # Air that is clipped to the padding's value frays the outline, but no body follows half a circle exactly.
+        is_cut = arc.exact and (arc.abrupt or arc.share > 0.5)
+        is_cut &= bool((np.abs(arc.centre) < FARTHEST_CENTRE * np.array(self._grid.size_mm)).all())
+        return is_cut or self._is_inscribed(arc) or (arc.abrupt and self._stack.scale.padding is not None)
+
+    def _is_inscribed(self, arc: Arc) -> bool:
+        return not any(arc.centre) and abs(arc.radius_mm - min(self._grid.size_mm) / 2) < 2.5 * self._pixel_mm
+
+    def _through(self, arcs: dict[int, Arc], outlines: dict[int, Outline], darkest_hu: float) -> Field | None:
+        """The field that some slices' circles show."""
+        best = max(filter(self._is_edge, arcs.values()), key=lambda arc: arc.share * arc.radius_mm)
+        centres = self._centres(arcs, best)
+        around = [outline.arc_around(centres[index]) for index, outline in outlines.items()]
+        radius_mm = max(arc.radius_mm for arc in around)
+        if not any(self._is_edge(arc) and arc.radius_mm > radius_mm - 2 * self._pixel_mm for arc in around):
+            return None  # other slices reach past the circle, so it was the patient's own shape
+        radii_mm = self._narrowed(centres, radius_mm, darkest_hu)
+        middle = centres[self._sample[len(self._sample) // 2]]
+        field = Field(
+            radius_mm, (float(middle[0]), float(middle[1])), source="padding", slices=_each(radii_mm, centres)
+        )
+        if self._stack.scale.padding is None and not self._is_inscribed(best) and self._is_round_object(field):
+            return None
+        blended_mm = self._blended_mm(field)
+        if blended_mm:  # resampling mixes a slice with its narrower neighbour, too
+            radii_mm = ndimage.minimum_filter1d(radii_mm, 3)
+        varies = np.ptp(radii_mm) > 0 or np.ptp(centres, axis=0).any()
+        slices = _each((radii_mm - blended_mm).clip(0), centres) if varies else ()
+        return dataclasses.replace(field, radius_mm=radius_mm - blended_mm, slices=slices)
+
+    def _centres(self, arcs: dict[int, Arc], best: Arc) -> np.ndarray:
+        """Each slice's centre: on a line, if the well-seen circles drift along one."""
+        seen = {index: arc.centre for index, arc in arcs.items() if arc.share > 0.6 * best.share}
+        if len(seen) > 2:
+            found = np.array(list(seen.values()))
+            slope, start = np.polyfit(list(seen), found, 1)
+            line = start + slope * np.arange(self._stack.count)[:, None]
+            scatter_mm = abs(line[list(seen)] - found).max()
+            if np.ptp(line[list(seen)], axis=0).max() > max(4 * scatter_mm, self._pixel_mm / 2):
+                return line
+        return np.tile(best.centre, (self._stack.count, 1))
+
+    def _narrowed(self, centres: np.ndarray, radius_mm: float, darkest_hu: float) -> np.ndarray:
+        """Each slice's radius: from both ends inward, up to the last slice that ends in a smaller circle."""
+        radii_mm = np.full(self._stack.count, radius_mm)
+        for order in (self._filled, self._filled[::-1]):
+            pending: dict[int, float] = {}
+            for index in order:
+                arc = self._outline([index], darkest_hu).arc_around(centres[index])
+                if arc.radius_mm > radius_mm - self._pixel_mm or len(pending) > 2 * SAMPLED_SLICES:
+                    break
+                pending[index] = arc.radius_mm
+                if arc.abrupt and arc.exact and arc.share > LEAST_ARC:
+                    radii_mm[list(pending)] = list(pending.values())
+                    pending.clear()
+        return radii_mm
+
+    def _is_round_object(self, field: Field) -> bool:
+        """Whether all that lies just inside the circle is alike, as in a phantom in noise-free air."""
+        radii_mm = field.radius_mm - self._pixel_mm * np.array([4, 10])
+        sectors = self._polar(field.centre, radii_mm).reshape(len(self._hu), 2, 24, -1).mean(3)
+        return not np.nan_to_num(np.ptp(sectors, axis=(1, 2)), nan=np.inf).max() > LEAST_VARIETY_HU
+
+    def _blended_mm(self, field: Field) -> float:
+        """How deep the padding darkens the field: resampling blends the two, and some scanners add a ring of air."""
+        count = 2 * BLENDED_PIXELS + 4
+        rings, densities = [], []
+        for index, hu in zip(self._sample, self._hu, strict=True):
+            ring = np.floor(2 * field.at(index).depth_mm(self._grid) / self._pixel_mm + 1e-3)
+            near = (ring >= 0) & (ring < count)
+            rings.append(ring[near].astype(int))
+            densities.append(hu[near] - AIR_HU)
+        ring, density = np.concatenate(rings), np.concatenate(densities)
+        solid = density > SOLID_HU - AIR_HU
+        shares = np.bincount(ring, solid, count) / np.bincount(ring, minlength=count).clip(1)
+        if shares.max() < 0.01:
+            return 0.0
+        # The same share of every ring is compared, so that air along the edge does not count.
+        level = np.array(
+            [np.quantile(density[ring == k], 1 - shares.max() / 2) if shares[k] else 0 for k in range(count)]
+        )
+        first = int((shares > 0.1 * shares.max()).argmax())
+        if shares[min(first + 4, count - 1)] < 0.7 * shares.max():
+            return 0.0  # solid pixels fade in ring by ring: that is skin near the edge
+        if not first and level[0] > BLENDED * min(level[:5].max(), -AIR_HU):
+            return 0.0
+        full = [k for k in range(first, count - 4) if level[k] >= UNBLENDED * level[k : k + 5].max()]
+        return (full[0] + 1) * self._pixel_mm / 2 if full else 0.0
+
+    def _stated_circle(self) -> Field | None:
+        """The header's reconstruction circle, if it lies in the image and nothing solid lies outside it."""
+        stated = self._stack.volume.fields
+        if not stated or not stated.reconstruction_diameter_mm:
+            return None
+        centre = self._stated_centre(stated.reconstruction_centre_mm)
+        field = Field(stated.reconstruction_diameter_mm / 2, centre, source="header")
+        beyond = field.depth_mm(self._grid) < -2 * self._pixel_mm
+        if not 0 < beyond.mean() < 0.99 or self._scanned(self._hu[:, beyond], -900).mean() > 1e-4:
+            return None
+        return dataclasses.replace(field, radius_mm=field.radius_mm - self._blended_mm(field))
+
+    def _stated_centre(self, centre_mm: tuple[float, float] | None) -> tuple[float, float]:
+        return self._stack.from_patient(centre_mm) if centre_mm else (0.0, 0.0)
+
+    def _rim_circle(self) -> Field | None:
+        """A scan without padding may show the bright rim itself, in its corners or whole, and drops steeply past it."""
+        stated = self._stack.volume.fields
+        centre = self._stated_centre(stated.data_collection_centre_mm if stated else None)
+        radii_mm = np.arange(min(self._grid.size_mm) / 8, np.hypot(*self._grid.size_mm) / 2, self._pixel_mm)
+        polar = self._polar(centre, radii_mm)
+        deep, within, rim, beyond = polar[:, :-29], polar[:, 15:-14], polar[:, 25:-4], polar[:, 29:]
+        seen = np.isfinite(beyond) & (within > SOLID_HU)
+        rises = (rim - within > RIM_RISE_HU) & (within - deep > RIM_RISE_HU / 3)
+        hits = (seen & rises & (rim - beyond > RIM_DROP_HU)).sum((0, 2))
+        found = (hits > 0.6 * seen.sum((0, 2))) & (hits > LEAST_ARC * polar.shape[0] * polar.shape[2])
+        if not found.any():
+            return None
+        return Field(float(radii_mm[25:-4][found].mean() + self._pixel_mm), centre, source="rim")
+
+    def _polar(self, centre: tuple[float, float], radii_mm: np.ndarray) -> np.ndarray:
+        """The sampled slices as `[slice, radius, angle]`, with NaN beyond the image."""
+        angles = np.linspace(0, 2 * np.pi, 192, endpoint=False)
+        places = [
+            (at + radii_mm[:, None] * wave(angles)) / mm + (n - 1) / 2
+            for at, wave, mm, n in zip(centre, (np.sin, np.cos), self._grid.pixel_mm, self._grid.shape, strict=True)
+        ]
+        return np.stack([ndimage.map_coordinates(hu, places, order=1, cval=np.nan) for hu in self._hu])
 
 
-def _reaches_the_edge(field: Field, grid: Grid) -> bool:
-    room_mm = min(size / 2 - abs(at) for size, at in zip(grid.size_mm, field.centre, strict=True))
-    return field.radius_mm > 0.96 * room_mm - max(grid.pixel_mm)
-
-
-def _rings(field: Field, stack: Stack, sample: np.ndarray) -> list[np.ndarray]:
-    """The density of the field's outermost pixels, in rings of half a pixel from the outside in."""
-    ring = (2 * (field.radius_mm - stack.grid.distance_mm(field.centre)) / max(stack.grid.pixel_mm) + 1e-3) // 1
-    return [(stack.scale.hu_of(sample[:, ring == k]) + 1000).clip(0) for k in range(_RINGS) if (ring == k).any()]
-
-
-def _densest(ring: np.ndarray) -> float:
-    return float(np.percentile(ring.clip(max=_TISSUE), 99))
-
-
-def _ends_sharply(rings: list[np.ndarray]) -> bool:
-    """Whether the outermost pixels get as dense as those just within, and are not all alike as a drawn disc's are."""
-    return _densest(rings[0]) > _FULL * _densest(rings[-1]) and bool(rings[0].std() > 0)
-
-
-def _dark_rings(rings: list[np.ndarray]) -> int:
-    """Some scanners put a ring of air just inside their padding, and resampling blends the two."""
-    if _densest(rings[-1]) < _TISSUE / 2 or _densest(rings[0]) > _FULL * _densest(rings[-1]):
-        return 0
-    densities = np.array([ring.clip(max=_TISSUE).mean() for ring in rings])
-    return int((densities >= _FULL * densities[-1]).argmax()) + 1
+def _each(radii_mm: np.ndarray, centres: np.ndarray) -> tuple[tuple[float, tuple[float, float]], ...]:
+    return tuple(
+        (radius, (down, right)) for radius, (down, right) in zip(radii_mm.tolist(), centres.tolist(), strict=True)
+    )

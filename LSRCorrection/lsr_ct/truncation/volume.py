@@ -16,7 +16,7 @@ from ..settings import TRUNCATION_METHODS
 from ..tomo.resampling import Resampler, blur
 from ..volume.stack import Stack
 from .extension import Extension
-from .field import Field
+from .field import Field, cut_slices
 from .outpainting import Outpainter
 from .rim import FieldEdge
 
@@ -30,15 +30,15 @@ SAMPLED_SLICES = 4
 def correct_truncation(run: Run, stack: Stack, field: Field) -> Extension:
     """The corrected, extended volume."""
     run.settings.method_for(TRUNCATION_METHODS)
-    extension = Extension(stack, field, run.settings.fov_mm)
+    extension = Extension(stack, field, run.settings.fov_mm or 500)
     chosen = stack.chosen(run.settings.slices)
-    indices = [index for index in chosen if extension.is_cut(index)]
+    indices = cut_slices(stack, field, chosen)
     run.report([], len(chosen) - len(indices))
     if not indices:
         run.note("The patient lies inside the field, so every scanned value was kept.")
         return extension
     if not extension.adds_room:
-        run.note(f"The scan's field is already {run.settings.fov_mm:g} mm wide. Choose a wider one to extend it.")
+        run.note(f"The field is already {run.settings.fov_mm or 500:g} mm wide. Choose a wider one to extend it.")
     task = _Truncation(run, stack, field, extension, indices)
     if not run.learned:
         run.note("A finished volume holds no measured rays to extrapolate, so only the rim was flattened.")

@@ -1,0 +1,110 @@
+"""Circles and rectangles in the outline of a mask. Places are in mm (down, right) of the slice's middle."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import spatial
+
+from ..tomo.geometry import Grid, centred
+
+ON_CIRCLE_PIXELS = 1.5  # the pixels along a circle lie up to 1.4 inside it
+NEAR_CIRCLE_PIXELS = 6.0
+ABRUPT = 0.72  # skin that only touches a circle gives 0.5, and a cut of 5 mm or deeper gives over 0.75
+EXACT_PIXELS = 0.35  # how far the outline of a mask that a circle made wanders from it
+RUN = 20  # points over which the steps of the pixels average out
+FEWEST_POINTS = 12
+TRIALS = 150
+FILLED_RECTANGLE = 0.97  # no body fills its bounding rectangle so well
+
+
+@dataclass(frozen=True)
+class Arc:
+    """The circle around a mask, and how the mask's outline follows it.
+
+    Attributes:
+        share: The part of the whole circle along which the outline runs.
+        abrupt: Whether the outline leaves the circle at corners, as a cut does, and not gradually, as skin does.
+        exact: Whether it follows the circle more closely than anatomy does.
+    """
+
+    centre: tuple[float, float]
+    radius_mm: float
+    share: float
+    abrupt: bool
+    exact: bool
+
+
+class Outline:
+    """The outermost marked pixels of each row and column of a mask."""
+
+    def __init__(self, mask: np.ndarray, grid: Grid) -> None:
+        found = []
+        for view, order in ((mask, [0, 1]), (mask.T, [1, 0])):
+            lines = np.flatnonzero(view.any(1))
+            for ends in (view[lines].argmax(1), view.shape[1] - 1 - view[lines, ::-1].argmax(1)):
+                found.append(np.stack([lines, ends], 1)[:, order])
+        index = np.unique(np.concatenate(found), axis=0)
+        self._points = np.stack([centred(grid.shape[k], grid.pixel_mm[k])[index[:, k]] for k in (0, 1)], 1)
+        # Where the image's own edge ends the mask, its outline says nothing of a circle.
+        self._free = self._points[((index > 0) & (index < np.array(grid.shape) - 1)).all(1)]
+        self._grid, self._pixel_mm = grid, max(grid.pixel_mm)
+
+    def arc_around(self, centre: tuple[float, float] | np.ndarray) -> Arc:
+        """The smallest circle with this centre that holds the mask."""
+        radius_mm = float(np.linalg.norm(self._points - centre, axis=1).max(initial=0))
+        depths = (radius_mm - np.linalg.norm(self._free - centre, axis=1)) / self._pixel_mm
+        on, near = (depths < ON_CIRCLE_PIXELS).sum(), (depths < NEAR_CIRCLE_PIXELS).sum()
+        # A whole circle has 4 sqrt(2) R outermost pixels.
+        share = on * self._pixel_mm / max(4 * np.sqrt(2) * radius_mm, self._pixel_mm)
+        abrupt = on >= max(ABRUPT * near, FEWEST_POINTS)
+        along = depths[np.argsort(np.arctan2(*(self._free - centre).T))]
+        runs = np.array_split(along[along < ON_CIRCLE_PIXELS], max(1, on // RUN))
+        exact = on > 0 and np.ptp(np.percentile([run.min() for run in runs], [15, 85])) < EXACT_PIXELS
+        return Arc((float(centre[0]), float(centre[1])), radius_mm, float(share), bool(abrupt), bool(exact))
+
+    def best_arc(self) -> Arc | None:
+        """The circle around the mask that most of the outline lies on, by random samples of three points."""
+        free = self._free
+        if len(free) < FEWEST_POINTS:
+            return None
+        centres = _fitted_centres(free[np.random.default_rng(0).integers(len(free), size=(TRIALS, 3))])
+        centres = np.concatenate([[[0, 0]], centres[(abs(centres) < self._grid.size_mm).all(1)]])
+        centre = centres[[self._on_circle(centres, ON_CIRCLE_PIXELS).sum(1).argmax()]]
+        for _ in range(3):
+            rim = free[self._on_circle(centre, ON_CIRCLE_PIXELS)[0]]
+            if len(rim) < FEWEST_POINTS:
+                return None
+            centre = _fitted_centres(rim[None])
+        in_middle, fitted = self._on_circle(np.concatenate([[[0, 0]], centre]), 1.0).sum(1)
+        arc = self.arc_around(centre[0] if fitted > 1.05 * in_middle else (0, 0))  # most fields are centred exactly
+        return arc if arc.radius_mm < np.hypot(*self._grid.size_mm) else None
+
+    def _on_circle(self, centres: np.ndarray, pixels: float) -> np.ndarray:
+        """`[centre, point]`: the free points within so many pixels of the circle that holds the mask."""
+        radii = spatial.distance.cdist(centres, self._points).max(1, keepdims=True)
+        return spatial.distance.cdist(centres, self._free) > radii - pixels * self._pixel_mm
+
+    def rectangle(self) -> tuple[tuple[float, float], tuple[float, float], float] | None:
+        """The centre, the sides and the turn in radians of the rectangle that the mask fills, if there is one."""
+        if len(self._points) < FEWEST_POINTS or np.linalg.matrix_rank(self._points - self._points[0]) < 2:
+            return None
+        hull = spatial.ConvexHull(self._points)
+        corners = self._points[hull.vertices] @ [1j, 1]
+        # The smallest rectangle has a side along one of the hull's.
+        turns = (np.angle(corners - np.roll(corners, 1)) + np.pi / 4) % (np.pi / 2) - np.pi / 4
+        upright = corners * np.exp(-1j * turns)[:, None]
+        parts = np.stack([upright.imag, upright.real], -1)
+        sides = np.ptp(parts, axis=1)
+        best = sides.prod(1).argmin()
+        if hull.volume < FILLED_RECTANGLE * sides[best].prod():
+            return None
+        middle = (parts[best].min(0) + sides[best] / 2) @ [1j, 1] * np.exp(1j * turns[best])
+        return (float(middle.imag), float(middle.real)), (sides[best, 0], sides[best, 1]), float(turns[best])
+
+
+def _fitted_centres(points: np.ndarray) -> np.ndarray:
+    """Least-squares centres of the circles through groups of points `[group, point, 2]`."""
+    matrix = np.concatenate([2 * points, np.ones_like(points[..., :1])], -1)
+    return (np.linalg.pinv(matrix) @ (points**2).sum(-1, keepdims=True))[:, :2, 0]
