@@ -29,13 +29,14 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--from", dest="start", type=Path, metavar="MODEL", help="fine-tune this file, or `bundled`")
     parser.add_argument(
         "--preset",
-        choices=("bundled", "paper", "tiny"),
-        help="the network and its recipe: the bundled model's (default), the paper's VAE, or a toy for a first try",
+        choices=("bundled", "paper", "tiny", "refiner"),
+        help="what to train: the bundled prior (default), the paper's VAE, a toy for a first try, or the metal refiner",
     )
     group = parser.add_argument_group("changes to the preset")
     group.add_argument("--steps", type=int, metavar="N", help="length of the whole run; the schedule is fitted to it")
     group.add_argument("--batch", type=int, metavar="N", help="slices in a step, over all processes")
     group.add_argument("--rate", type=float, help="the highest learning rate")
+    group.add_argument("--examples", type=int, metavar="N", help="slices to simulate for the refiner")
     group.add_argument("--held-out", type=float, metavar="SHARE", help="share of patients that validate (default: 0.1)")
     group.add_argument(
         "--metal-physics", choices=("curves", "spectrum"), help="how metal is simulated (default: curves)"
@@ -63,6 +64,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.output.suffix != ".safetensors":
         raise LsrError(f"The model's name, {arguments.output}, does not end in .safetensors. Add that ending.")
+    if arguments.preset == "refiner":
+        return _train_refiner(arguments)
+    if arguments.examples is not None:
+        raise LsrError("A prior's examples are simulated anew at each step. Leave --examples out.")
     start = BUNDLED if arguments.start == Path("bundled") else arguments.start
     check_outputs([arguments.output], [BUNDLED, *([start] if start else [])], arguments.force)
     job = Run(
@@ -76,6 +81,30 @@ def run(arguments: argparse.Namespace) -> None:
     )
     with join_team(choose_device(arguments.device)) as team:
         train(job, team, tqdm.write, progress_bar)
+
+
+def _train_refiner(arguments: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from ..device import choose_device
+    from ..io.outputs import check_outputs
+    from ..metal.refiner import BUNDLED
+    from ..training.refiner.trainer import RefinerRecipe, train_refiner
+
+    if arguments.start or arguments.held_out is not None or arguments.metal_physics or arguments.compile:
+        raise LsrError("--from, --held-out, --metal-physics and --compile are for a prior. Leave them out.")
+    check_outputs([arguments.output], [BUNDLED], arguments.force)
+    names = [field.name for field in dataclasses.fields(RefinerRecipe)]
+    train_refiner(
+        arguments.folder,
+        arguments.output,
+        RefinerRecipe(**{name: value for name in names if (value := getattr(arguments, name)) is not None}),
+        choose_device(arguments.device),
+        tqdm.write,
+        progress_bar,
+        restart=arguments.restart,
+        checkpoint_seconds=arguments.checkpoint_every,
+    )
 
 
 def _recipe(arguments: argparse.Namespace, start: Path | None) -> Recipe:

@@ -9,6 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import nn
 
 from ..errors import LsrError
 from ..io.atomic import atomic_path
@@ -27,6 +28,11 @@ def save_model(network: Network, path: str | Path, training: Mapping[str, object
         "architecture": json.dumps(dataclasses.asdict(network.architecture)),
         "training": json.dumps(training or {}),
     }
+    save_weights(network, path, metadata)
+
+
+def save_weights(network: nn.Module, path: str | Path, metadata: dict[str, str]) -> None:
+    """Write any network's weights in half precision."""
     weights = {name: weight.detach().half().cpu().contiguous() for name, weight in network.state_dict().items()}
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise LsrError(f"The weights are too large or not numbers, so {path} was not written. Train at a lower rate.")

@@ -6,17 +6,74 @@ Readings are water-corrected, as a scanner's are: water alone reads its own thic
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from .materials import ATTENUATION_PER_MM, BONE_TO_WATER, KEV, MU_WATER_PER_MM
 
-FILTER_MM = 9.0  # of aluminium, with the bow-tie filter's middle
-ELECTRONIC_NOISE = 5.0  # photons
-SCATTER_SHARE = 0.008
 SCATTER_BINS = 61
-CROSSTALK = 0.1  # the share of a bin's signal that reaches each neighbour
+"""How widely scatter spreads along the detector."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exposure:
+    """A tube with a Kramers spectrum, and the detector that faces it.
+
+    Attributes:
+        kvp: The tube's voltage.
+        filter_mm: Aluminium in the beam, with the bow-tie filter's middle.
+        photons: What a bin counts with nothing in the beam.
+        scatter_share: Scatter, as a share of the primary beam behind the patient.
+        electronic_noise: In photons.
+        crosstalk: The share of a bin's signal that reaches each neighbour.
+        least_count: Lower counts are raised to this before the logarithm.
+    """
+
+    kvp: float = 120.0
+    filter_mm: float = 9.0
+    photons: float | torch.Tensor = 1e6
+    scatter_share: float = 0.008
+    electronic_noise: float = 5.0
+    crosstalk: float = 0.1
+    least_count: float = 1.0
+
+    def transmission(self, paths_mm: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """The share of the beam that passes, sum_E w(E) exp(-sum_m mu_m(E) l_m), for paths of any one shape."""
+        kev, aluminium = torch.tensor(KEV, dtype=torch.float64), torch.tensor(ATTENUATION_PER_MM["aluminium"])
+        # Kramers' law gives (kvp - E) / E photons, and the detector weighs each by its energy.
+        weights = (self.kvp - kev).clamp(min=0) * (-self.filter_mm * aluminium).exp()
+        passed = torch.zeros_like(next(iter(paths_mm.values())))
+        for band, weight in enumerate((weights / weights.sum())[weights > 0].tolist()):
+            depth = torch.zeros_like(passed)
+            for name, path in paths_mm.items():
+                depth.sub_(path, alpha=ATTENUATION_PER_MM[name][band])
+            passed.add_(depth.clamp_(min=-60).exp_(), alpha=weight)
+        return passed
+
+    def detect(self, passed: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        """The reading in mm of water for a transmission `[..., bin]`, given standard normal `noise` of that shape."""
+        # Scatter arises in the patient, not in the rays that pass them by, and spreads widely.
+        source = passed.clamp(max=0.01)
+        scatter = source @ _spreading(passed.shape[-1]).to(passed.device)
+        counts = self.photons * (passed + self.scatter_share * scatter)
+        counts = counts + noise * (counts + self.electronic_noise**2).sqrt()
+        counts[..., 1:-1] += self.crosstalk * counts.diff(2)
+        return self._as_water(-(counts.clamp(min=self.least_count) / self.photons).log())
+
+    def _as_water(self, depth: torch.Tensor) -> torch.Tensor:
+        """The thickness of water that attenuates as much."""
+        step = 2.0
+        water = torch.arange(-20, 1400, step, device=depth.device)
+        table = -self.transmission({"water": water}).log()
+        above = torch.bucketize(depth.contiguous(), table).clamp(1, len(table) - 1)
+        return water[above] - step * (table[above] - depth) / (table[above] - table[above - 1])
+
+
+def _spreading(bins: int) -> torch.Tensor:
+    """The matrix that takes a running mean over `SCATTER_BINS`."""
+    near = ((torch.arange(bins)[:, None] - torch.arange(bins)).abs() <= SCATTER_BINS // 2).float()
+    return near / near.sum(0)
 
 
 def split_tissue(images: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -32,7 +89,7 @@ def expose(
     kvp: float = 120.0,
     photons: float | torch.Tensor = 1e6,
 ) -> torch.Tensor:
-    """A polychromatic scan, from a Kramers spectrum behind aluminium.
+    """A polychromatic scan on the usual `Exposure`.
 
     Args:
         paths_mm: For each material, `[slice, view, bin]`: how far each ray runs through it.
@@ -40,42 +97,8 @@ def expose(
         kvp: The tube's voltage.
         photons: What a bin counts with nothing in the beam.
     """
-    spectrum = _spectrum(kvp)
-    passed = _transmission({name: path.clamp(min=0) for name, path in paths_mm.items()}, spectrum)
-    # Scatter arises in the patient, not in the rays that pass them by, and spreads widely.
-    source = passed.clamp(max=0.01).flatten(0, -2)[:, None]
-    scatter = F.avg_pool1d(source, SCATTER_BINS, 1, SCATTER_BINS // 2, count_include_pad=False).view_as(passed)
-    counts = photons * (passed + SCATTER_SHARE * scatter)
-    counts = counts + noise * (counts + ELECTRONIC_NOISE**2).sqrt()
-    counts[..., 1:-1] += CROSSTALK * counts.diff(2)
-    return _as_water(-(counts.clamp(min=1) / photons).log(), spectrum)
-
-
-def _spectrum(kvp: float) -> dict[int, float]:
-    """The share of the photons in each band that has any."""
-    kev, aluminium = torch.tensor(KEV, dtype=torch.float64), torch.tensor(ATTENUATION_PER_MM["aluminium"])
-    # Kramers' law gives (kvp - E) / E photons, and the detector weighs each by its energy.
-    weights = (kvp - kev).clamp(min=0) * (-FILTER_MM * aluminium).exp()
-    return {band: float(weight) for band, weight in enumerate(weights / weights.sum()) if weight > 0}
-
-
-def _transmission(paths_mm: Mapping[str, torch.Tensor], spectrum: Mapping[int, float]) -> torch.Tensor:
-    passed = torch.zeros_like(next(iter(paths_mm.values())))
-    for band, weight in spectrum.items():
-        depth = torch.zeros_like(passed)
-        for name, path in paths_mm.items():
-            depth.sub_(path, alpha=ATTENUATION_PER_MM[name][band])
-        passed.add_(depth.clamp_(min=-60).exp_(), alpha=weight)
-    return passed
-
-
-def _as_water(depth: torch.Tensor, spectrum: Mapping[int, float]) -> torch.Tensor:
-    """The thickness of water that attenuates as much."""
-    step = 2.0
-    water = torch.arange(-20, 1400, step, device=depth.device)
-    table = -_transmission({"water": water}, spectrum).log()
-    above = torch.bucketize(depth.contiguous(), table).clamp(1, len(table) - 1)
-    return water[above] - step * (table[above] - depth) / (table[above] - table[above - 1])
+    exposure = Exposure(kvp=kvp, photons=photons)
+    return exposure.detect(exposure.transmission({name: path.clamp(min=0) for name, path in paths_mm.items()}), noise)
 
 
 def expose_by_curve(

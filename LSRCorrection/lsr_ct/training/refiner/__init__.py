@@ -1,0 +1,1 @@
+"""Training of the metal refiner: its examples, its losses and its loop."""

@@ -1,0 +1,126 @@
+"""Clean slices at the scan's resolution, varied as patients, fields and kernels vary."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+from torch.nn import functional
+
+from ...errors import LsrError
+from ...io.find import Source
+from ...io.read import read_volume
+from ...settings import Settings
+from ...simulation.hardware import SKIN_HU
+from ...tomo.geometry import Grid
+from ...tomo.resampling import blur
+from ...volume.stack import Stack
+
+REGION_SHARES = {"jaw": 3.2, "abdomen": 3.0, "hip": 2.4, "chest": 1.6, "shoulder": 1.4, "pelvis": 1.2, "thigh": 1.2,
+                 "knee": 1.0}  # fmt: skip
+"""How often each region is drawn. Any other has `OTHER_SHARE`."""
+OTHER_SHARE = 0.4
+LEAST_BODY_MM2 = 1500.0
+
+
+@dataclass(frozen=True, eq=False)
+class CleanSlice:
+    """A slice in HU without metal."""
+
+    hu: np.ndarray
+    pixel_mm: float
+    region: str
+    patient: str
+
+
+def read_slices(folder: Path, regions: Mapping[str, Sequence[Source]]) -> list[CleanSlice]:
+    """Every slice with a body in it, from `FOLDER/REGION/PATIENT/...`."""
+    slices = []
+    for region, scans in regions.items():
+        for scan in scans:
+            stack = Stack(read_volume(scan.path, scan.series), Settings())
+            pixel_mm, patient = stack.grid.pixel_mm[0], "/".join(scan.path.relative_to(folder).parts[:2])
+            if not np.isclose(*stack.grid.pixel_mm, rtol=0.01):
+                raise LsrError(f"The axial pixels of {scan.path} are not square. Give the scanner's original series.")
+            slices += [
+                CleanSlice(hu.astype(np.int16), pixel_mm, region, patient)
+                for hu in stack.hu(range(stack.count))
+                if (hu > SKIN_HU).sum() * pixel_mm**2 > LEAST_BODY_MM2
+            ]
+    if not slices:
+        raise LsrError(f"No slice in {folder} shows a body. Give axial CT scans without metal.")
+    return slices
+
+
+def chances(slices: Sequence[CleanSlice], pixel_mm: float) -> np.ndarray:
+    """Each slice's chance of being drawn: by region, and then more evenly by patient than by slice."""
+    per_patient = Counter(clean.patient for clean in slices)
+    weights = np.array([per_patient[clean.patient] ** -0.5 for clean in slices])
+    regions = np.array([clean.region for clean in slices])
+    for region in set(regions):
+        # Small fields are mostly taken of heads and limbs.
+        favour = 2.5 if pixel_mm < 0.55 and region in ("jaw", "knee", "ankle-foot") else 1
+        weights[regions == region] *= favour * REGION_SHARES.get(region, OTHER_SHARE) / weights[regions == region].sum()
+    return weights / weights.sum()
+
+
+def varied(clean: CleanSlice, random: np.random.Generator) -> np.ndarray:
+    """The slice mirrored or not, with brighter bone or a dense object now and then."""
+    hu = clean.hu[:, :: random.choice([-1, 1])].astype(np.float32)
+    gain = random.uniform(1.3, 2.2) if random.random() < 0.12 else random.uniform(0.85, 1.2)
+    hu += (gain - 1) * (hu - 120).clip(0)
+    if random.random() < 0.15:
+        rows, columns = np.indices(hu.shape)
+        row, column = np.unravel_index(random.choice(np.flatnonzero(hu > -800)), hu.shape)
+        depth = random.uniform(1.5, 9) / clean.pixel_mm - np.hypot(rows - row, columns - column)
+        hu += ndimage.gaussian_filter(depth.clip(0, 1), 0.6) * (random.uniform(400, 2200) - hu)
+    return hu
+
+
+def resampled(hu: np.ndarray, pixel_mm: float, grid: Grid, centre: complex, turn: float) -> Tensor:
+    """`[row, column]` relative to water, on a grid that is turned and lies centred on a point of the slice."""
+    # Whole steps from a pixel's centre leave a slice of the grid's own pixel size as sharp as it was.
+    steps = (np.arange(grid.shape[0]) - grid.shape[0] // 2) * grid.pixel_mm[0] / pixel_mm
+    start = np.round(centre / pixel_mm + complex(hu.shape[1], hu.shape[0]) / 2)
+    places = start + (steps + 1j * steps[:, None]) * np.exp(1j * turn)
+    at = np.stack([(2 * places.real + 1) / hu.shape[1] - 1, (2 * places.imag + 1) / hu.shape[0] - 1], -1)
+    image = blur(torch.from_numpy(hu / 1000 + 1)[None], max(0.0, 0.4 * (grid.pixel_mm[0] / pixel_mm - 1.3)))
+    return functional.grid_sample(image[None], torch.from_numpy(at).float()[None], "bicubic", align_corners=False)[0, 0]
+
+
+def with_kernel(image: Tensor, pixel_mm: float, random: np.random.Generator) -> Tensor:
+    """The slice as a sharper or a softer kernel and a lower dose would show it."""
+    style = random.random()
+    if style < 0.15:
+        image = image + random.uniform(0.5, 3) * (image - blur(image, 1.0))
+    elif style < 0.35:
+        image = blur(image, random.uniform(0.4, 0.7))
+    if random.random() < 0.6:
+        size = len(image)
+        frequency = torch.hypot(torch.fft.fftfreq(size)[:, None], torch.fft.rfftfreq(size)) / pixel_mm
+        spectrum = frequency.sqrt() * (-((frequency / random.uniform(0.35, 1.0)) ** 2)).exp()
+        white = torch.from_numpy(random.standard_normal(image.shape, np.float32))
+        noise = torch.fft.irfft2(torch.fft.rfft2(white) * spectrum, image.shape)
+        image = image + noise / noise.std() * random.uniform(0.06, 0.17) ** 2 * (
+            0.5 + 0.5 * blur(image, 8.0).clamp(0, 1)
+        )
+    return image
+
+
+def lesions(image: Tensor, metal: Tensor, grid: Grid, random: np.random.Generator) -> Tensor:
+    """A few faint discs in the soft tissue near the metal, relative to water."""
+    pixel_mm = grid.pixel_mm[0]
+    away_mm = ndimage.distance_transform_edt(metal.numpy() == 0) * pixel_mm
+    places = np.argwhere((abs(blur(image, 2.0).numpy() - 1) < 0.15) & (away_mm > 8) & (away_mm < 60))
+    added = np.zeros(grid.shape, np.float32)
+    for place in places[random.integers(len(places), size=6)] if len(places) else ():
+        distance_mm = grid.distance_mm(tuple((place - (grid.shape[0] - 1) / 2) * pixel_mm))
+        disc = ((random.uniform(2.5, 7) - distance_mm) / max(pixel_mm, 0.8) + 0.5).clip(0, 1)
+        added += random.choice([-1, 1]) * random.uniform(0.03, 0.1) * disc * (added == 0)
+    return torch.from_numpy(added)
