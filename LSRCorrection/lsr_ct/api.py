@@ -14,11 +14,11 @@ import SimpleITK as sitk
 from .correction import correct
 from .device import retrying
 from .errors import LsrError
+from .io.atomic import PathLike
 from .io.mask import place_mask
-from .io.outputs import PathLike
 from .io.provenance import StoredVolume
 from .io.read import read_volume
-from .io.results import Outputs
+from .io.write import Outputs
 from .progress import Progress, silent
 from .result import Result
 from .settings import Settings
@@ -39,17 +39,27 @@ _ONLY_FOR_VOLUMES = ("fom_radius_mm", "fom_centre_mm", "inside", "slices", "air"
 _ONLY_FOR_RAYS = ("filter",)
 
 
-def read(path: PathLike | Sequence[PathLike], *, series: str | int | None = None) -> StoredVolume:
+def read(
+    path: PathLike | Sequence[PathLike],
+    *,
+    series: str | int | None = None,
+    phase: int | None = None,
+    spacing_mm: Spacing | None = None,
+) -> StoredVolume:
     """Read a scan as the `lsr` command does, with the map of what an earlier correction generated.
 
     Args:
-        path: A volume file, a DICOM file or folder, or a list of DICOM files.
+        path: A volume file; DICOM in a folder, a zip archive, a file or a list of files; or a TIFF stack.
         series: The number or UID of a DICOM series, where there are several.
+        phase: Which of a series' phases, counted from 1.
+        spacing_mm: For a TIFF stack: the distances between columns, rows and slices.
     """
     for one in path if isinstance(path, list | tuple) else [path]:
         _require("path", one, str | os.PathLike, "a path, or a list of DICOM files")
     _require("series", series, str | Integral | None, "a series' number or UID")
-    return read_volume(path, None if series is None else str(series))
+    _require("phase", phase, Integral | None, "a phase's number")
+    spacing = None if spacing_mm is None else _spacing(spacing_mm)
+    return read_volume(path, None if series is None else str(series), phase, spacing)
 
 
 def write(result: Result, path: PathLike, *, source: Volume | None = None, force: bool = False) -> None:
@@ -220,11 +230,8 @@ def _require(name: str, value: object, kind: Any, wanted: str) -> None:
 def _volume(scan: Scan, spacing_mm: Spacing | None) -> Volume:
     _require("scan", scan, Scan, "an array, a SimpleITK image, or what lsr_ct.read returned")
     if isinstance(scan, np.ndarray):
-        steps = tuple(spacing_mm) if isinstance(spacing_mm, Sequence | np.ndarray) and np.iterable(spacing_mm) else ()
-        if len(steps) != 3 or not all(isinstance(step, Real) and step > 0 for step in steps):
-            raise LsrError("An array needs its voxel size. Give spacing_mm as (column, row, slice), each above 0.")
         check_shape(scan.shape if scan.ndim != 2 else (1, *scan.shape))
-        volume = Volume.from_array(scan, (steps[0], steps[1], steps[2]))
+        volume = Volume.from_array(scan, _spacing(spacing_mm))
     elif spacing_mm is not None:
         raise LsrError("This scan carries its own voxel size. Leave spacing_mm out.")
     elif isinstance(scan, Volume):
@@ -236,6 +243,13 @@ def _volume(scan: Scan, spacing_mm: Spacing | None) -> Volume:
         volume = Volume.from_image(scan)
     check_volume(volume)
     return volume
+
+
+def _spacing(spacing_mm: Any) -> Spacing:
+    steps = list(spacing_mm) if np.iterable(spacing_mm) else []
+    if len(steps) != 3 or not all(isinstance(step, Real) and step > 0 for step in steps):
+        raise LsrError("The voxel size is missing or wrong. Give spacing_mm as (column, row, slice), each above 0.")
+    return float(steps[0]), float(steps[1]), float(steps[2])
 
 
 def _marked(mask: Scan, scan: Volume, placed: bool) -> np.ndarray:

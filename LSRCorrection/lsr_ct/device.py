@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Literal, ParamSpec
 
-from .errors import LsrError
+from .errors import DeviceError
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +40,7 @@ def choose_device(name: str) -> torch.device:
         except (AssertionError, OSError, RuntimeError) as error:
             if name == "cuda":
                 reason = str(error).strip().partition("\n")[0].rstrip(".")
-                raise LsrError(f"CUDA does not work here: {reason}. Choose the device cpu or auto.") from error
+                raise DeviceError(f"CUDA does not work here: {reason}.") from error
     return torch.device("cpu")
 
 

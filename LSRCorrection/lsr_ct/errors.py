@@ -35,6 +35,22 @@ class SeriesChoiceError(ChoiceError):
     next_step = "Choose one by its number."
 
 
+class PhaseChoiceError(ChoiceError):
+    """A series holds several phases, or not the one asked for. The cause lists those that it holds."""
+
+    next_step = "Choose one phase by its number."
+
+
+class StructureChoiceError(ChoiceError):
+    """A structure set holds several structures, or not the one asked for. The cause lists those that it holds."""
+
+    next_step = "Choose the structure of the metal by its name."
+
+
+class SpacingError(ChoiceError):
+    next_step = "Give the spacing of columns, rows and slices in millimetres."
+
+
 class DeviceError(ChoiceError):
     """The graphics card does not work, or ran out of memory."""
 
@@ -49,6 +65,9 @@ COMMAND_STEPS: NextSteps = {
     ),
     OutputExistsError: "Choose another name, or pass --force to replace it.",
     SeriesChoiceError: "Choose one with --series.",
+    PhaseChoiceError: "Choose one with --phase.",
+    StructureChoiceError: "Choose the metal's with --structure.",
+    SpacingError: "Give it in millimetres with --spacing COLUMN ROW SLICE.",
     DeviceError: "Pass --device cpu.",
 }
 """The words of the `lsr` command, on its standard error and in a batch's table."""

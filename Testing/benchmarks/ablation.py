@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 from lsr_ct import Settings, correct_metal, correct_sinogram, correct_truncation
-from lsr_ct.io.geometry import read_geometry
+from lsr_ct.io.sinograms import read_geometry
 
 VARIANTS = {
     "encoder": Settings(steps=0),

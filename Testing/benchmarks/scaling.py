@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from lsr_ct import Grid, Rays, ScanGeometry, Volume, make_projector
-from lsr_ct.io.geometry import write_geometry
+from lsr_ct.io.sinograms import write_geometry
 from lsr_ct.io.write import write_volume
 from lsr_ct.simulation.phantom import torso
 from lsr_ct.simulation.sample import make_sample

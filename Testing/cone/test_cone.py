@@ -15,7 +15,7 @@ from lsr_ct.cone.geometry import ConeGeometry, between
 from lsr_ct.cone.inpainting import bridge_shadow
 from lsr_ct.cone.projections import correct_projections
 from lsr_ct.errors import LsrError
-from lsr_ct.io.geometry import read_geometry, write_geometry
+from lsr_ct.io.sinograms import read_geometry, write_geometry
 from lsr_ct.record import Record
 from lsr_ct.settings import Settings
 from lsr_ct.simulation.phantom import torso

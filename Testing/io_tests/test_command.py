@@ -48,6 +48,15 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"lsr {VERSION}\n"
 
 
+@pytest.mark.parametrize("command", ["metal", "truncation", "sinogram", "batch", "batch metal", "batch truncation"])
+def test_help_shows_examples_that_parse(capsys, command):
+    assert lsr(f"{command} --help") == 0
+    examples = capsys.readouterr().out.rpartition("\nexample")[2].splitlines()[1:]
+    assert examples
+    for example in examples:
+        assert example.strip().startswith(f"lsr {command}") and build_parser().parse_args(example.split()[1:])
+
+
 def test_the_parser_imports_nothing_heavy():
     code = "import sys; from lsr_ct.cli.main import build_parser; build_parser(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
@@ -106,10 +115,12 @@ def test_calibrated_values_are_mapped_back():
 def test_truncation_to_dicom_and_again_with_force(folder):
     write_slices(slices_of(body(2)[:, 12:36, 12:36], PixelSpacing=[8, 8]), folder / "cut")
     assert lsr("truncation cut out --fov 400 --steps 0 --device cpu") == 0
-    assert read_volume("out").voxels.shape == (2, 50, 50) and len(list(folder.glob("out/generated/*.dcm"))) == 2
+    assert read_volume("out").voxels.shape == (2, 50, 50)
     assert lsr(f"metal dicom out {QUICK}") == 1
     assert lsr(f"metal dicom out --force {QUICK}") == 0
-    assert sorted(os.listdir("out")) == [f"lsr-0000{number}.dcm" for number in (1, 2, 3, 4)]
+    assert sorted(os.listdir("out")) == [*(f"lsr-0000{number}.dcm" for number in (1, 2, 3, 4)), "structures"]
+    (folder / "out/structures/lsr-structures.dcm").write_bytes((folder / "dicom/IM000").read_bytes())
+    assert lsr(f"metal dicom out --force {QUICK}") == 1
 
 
 def test_sinogram(folder, capsys):
@@ -162,6 +173,12 @@ def test_sinogram(folder, capsys):
         ("truncation in.nrrd out.nrrd --threshold 2000", "Add --metal"),
         ("truncation in.nrrd out.nrrd --metal-map m.nrrd", "Add --metal"),
         ("truncation in.nrrd old.nrrd --reference old.nrrd --force", "overlaps the input"),
+        ("metal in.nrrd out.nrrd --structure hip", "Give --mask too"),
+        ("metal in.nrrd out.nrrd --spacing 1 1 1", "no TIFF stack"),
+        ("metal in.nrrd out.nrrd --phase 1", "no series or phase"),
+        ("metal dicom out.nrrd --phase 2", "Choose one with --phase"),
+        ("metal dicom out.nrrd --mask dicom/IM000", "no RT Structure Set"),
+        ("truncation in.nrrd out.nrrd --reference dicom --reference-series 9", "with --reference-series"),
         ("metal in.nrrd out.nrrd --sheet s.jpg", "End it with .png"),
         ("sinogram s.npy out.nrrd --geometry g.json --metal-map m.nrrd", "Add --metal"),
     ],

@@ -3,7 +3,7 @@ import math
 
 import pytest
 from lsr_ct.errors import LsrError
-from lsr_ct.io.geometry import read_geometry, write_geometry
+from lsr_ct.io.sinograms import read_geometry, write_geometry
 from lsr_ct.tomo.geometry import Rays, even_angles
 from lsr_ct.tomo.scan import ScanGeometry
 

@@ -1,7 +1,9 @@
 import gzip
+import locale
 import os
 import sys
 
+import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -9,12 +11,14 @@ from file_samples import body, volume_file
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lsr_ct.errors import LsrError
+from lsr_ct.io.itk_files import unicode_paths
 from lsr_ct.io.mask import read_mask
 from lsr_ct.io.read import read_volume
 from lsr_ct.io.write import write_volume
 from lsr_ct.volume.checks import check_shape
 from lsr_ct.volume.spacing import even_slices
 from lsr_ct.volume.volume import Volume
+from PIL import Image
 
 OBLIQUE = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, -3, 30], [0, 0, 0, 1]])
 TILTED = np.array([[1, 0, 0, 10], [0, 0.96, 0, -20], [0, -0.28, 3, 30], [0, 0, 0, 1]])
@@ -144,3 +148,143 @@ def test_a_name_that_is_not_utf8_is_refused(tmp_path):
     for attempt in (read_volume, volume_file):
         with pytest.raises(LsrError, match="not UTF-8"):
             attempt(path)
+
+
+@pytest.mark.parametrize("names", [("ct.nii", "ct.nii.gz"), ("ct.nii.gz", "ct.nii")])
+def test_the_named_nifti_is_the_one_read(tmp_path, names):
+    for seed, name in enumerate(names):
+        volume_file(tmp_path / name, body(seed=seed))
+    for seed, name in enumerate(names):
+        np.testing.assert_array_equal(read_volume(tmp_path / name).voxels, body(seed=seed))
+
+
+@pytest.mark.parametrize(("qform_code", "sform_code"), [(1, 1), (1, 2), (0, 2), (1, 0), (0, 0)])
+def test_nifti_lies_where_simpleitk_puts_it(tmp_path, qform_code, sform_code):
+    image = nibabel.Nifti1Image(body().T, None, nibabel.Nifti1Header(endianness=">"), dtype=">i2")
+    image.set_qform(OBLIQUE, qform_code)
+    image.set_sform(OBLIQUE + np.outer([5, 0, 0, 0], [0, 0, 0, 1]), sform_code)
+    image.header.set_slope_inter(2, -7)
+    image.to_filename(path := tmp_path / "a.nii")
+    ours, theirs = read_volume(path), Volume.from_image(sitk.ReadImage(str(path)))
+    np.testing.assert_allclose(ours.affine, theirs.affine, atol=1e-4)
+    np.testing.assert_array_equal(ours.voxels, theirs.voxels)
+
+
+@pytest.mark.parametrize("qform_code", [0, 1])
+@pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
+def test_a_sheared_nifti_keeps_its_shear(tmp_path, qform_code, kind):
+    image = kind(body().T, np.diag([-1, -1, 1, 1]) @ TILTED)
+    image.set_qform(image.affine, qform_code)
+    image.to_filename(tmp_path / "a.nii.gz")
+    np.testing.assert_allclose(read_volume(tmp_path / "a.nii.gz").affine, TILTED, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "factor"),
+    [
+        ("a.nrrd", 'space units: "cm" "cm" "cm"', 10),
+        ("a.nrrd", 'space units: "microns" "um" "µm"', 0.001),
+        ("a.nhdr", 'spaceunits: "m" "m" "m"', 1000),
+        ("a.nrrd", 'space units: "mm" "mm" "mm"', 1),
+        ("a.mha", "DistanceUnits = cm", 10),
+        ("a.nrrd", 'space units: "furlong" "furlong" "furlong"', None),
+    ],
+)
+def test_other_units_become_millimetres(tmp_path, name, line, factor):
+    sitk.WriteImage(Volume(body(), OBLIQUE).to_image(), str(path := tmp_path / name))
+    before = b"DimSize" if name == "a.mha" else b"kinds:"
+    path.write_bytes(path.read_bytes().replace(before, line.encode() + b"\n" + before, 1))
+    if factor:
+        np.testing.assert_allclose(read_volume(path).affine[:3], OBLIQUE[:3] * factor)
+    else:
+        with pytest.raises(LsrError, match="'furlong', an unknown unit"):
+            read_volume(path)
+
+
+def test_nifti_in_microns(tmp_path):
+    image = nibabel.Nifti1Image(body().T, np.diag([-1, -1, 1, 1]) @ OBLIQUE)
+    image.header.set_xyzt_units("micron", "sec")
+    image.to_filename(tmp_path / "a.nii")
+    np.testing.assert_allclose(read_volume(tmp_path / "a.nii").affine[:3], OBLIQUE[:3] / 1000, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"), [("a.mha",) * 2, ("a.nrrd",) * 2, ("a.nii.gz",) * 2, ("a.mhd", "a.zraw"), ("a.nhdr", "a.raw.gz")]
+)
+def test_a_flipped_bit_in_compressed_voxels_is_never_read(tmp_path, name, data):
+    sitk.WriteImage(Volume(body(), OBLIQUE).to_image(), str(tmp_path / name), useCompression=True)
+    np.testing.assert_array_equal(read_volume(tmp_path / name).voxels, body())
+    whole = (tmp_path / data).read_bytes()
+    for place in range(700, len(whole) - 8, 301):
+        (tmp_path / data).write_bytes(whole[:place] + bytes([whole[place] ^ 16]) + whole[place + 1 :])
+        with pytest.raises(LsrError, match="damaged"):
+            read_volume(tmp_path / name)
+
+
+@pytest.mark.parametrize("pointer", ["s%02d.raw 1 4 1", "LIST\ns01.raw\ns02.raw\ns03.raw\ns04.raw"])
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [
+        ("a.nhdr", "NRRD0004\ntype: short\ndimension: 3\nsizes: 48 48 4\nendian: little\nencoding: raw\ndata file: "),
+        ("a.mhd", "NDims = 3\nDimSize = 48 48 4\nElementType = MET_SHORT\nElementDataFile = "),
+    ],
+)
+def test_the_files_behind_a_header_are_known(tmp_path, name, header, pointer):
+    (tmp_path / name).write_text(header + pointer + "\n")
+    for number, values in enumerate(body(), 1):
+        values.tofile(tmp_path / f"s{number:02d}.raw")
+    volume = read_volume(tmp_path / name)
+    np.testing.assert_array_equal(volume.voxels, body())
+    assert sorted(volume.files) == sorted(tmp_path.iterdir())
+    (tmp_path / "s03.raw").unlink()
+    with pytest.raises(LsrError, match=r"s03\.raw, which is missing"):
+        read_volume(tmp_path / name)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16, np.float32])
+def test_a_tiff_stack_as_one_file_and_as_a_folder(tmp_path, dtype):
+    voxels = (body(11)[:, :30] + 1024 * (dtype is np.uint16)).astype(dtype)
+    sitk.WriteImage(sitk.GetImageFromArray(voxels), str(tmp_path / "stack.tif"), useCompression=True)
+    (folder := tmp_path / "slices").mkdir()
+    for number, values in enumerate(voxels, 1):
+        sitk.WriteImage(sitk.GetImageFromArray(values), str(folder / f"scan2_rec{number}.tiff"))
+    (folder / "scan2.log").write_text("log")
+    for path in (tmp_path / "stack.tif", folder):
+        volume = read_volume(path, spacing_mm=(1, 2, 3))
+        assert volume.voxels.dtype == dtype and volume.spacing.tolist() == [1, 2, 3]
+        np.testing.assert_array_equal(volume.voxels, voxels)
+        with pytest.raises(LsrError, match="does not tell its voxel size"):
+            read_volume(path)
+    (folder / "scan2_rec5.tiff").rename(folder / "preview.tif")
+    with pytest.raises(LsrError, match=r"preview\.tif is not named like"):
+        read_volume(folder, spacing_mm=(1, 2, 3))
+    (folder / "preview.tif").unlink()
+    with pytest.raises(LsrError, match=r"missing after .*rec4"):
+        read_volume(folder, spacing_mm=(1, 2, 3))
+    whole = (tmp_path / "stack.tif").read_bytes()
+    for kept in range(0, len(whole) - 200, len(whole) // 23):
+        (tmp_path / "stack.tif").write_bytes(whole[:kept])
+        with pytest.raises(LsrError, match="damaged"):
+            read_volume(tmp_path / "stack.tif", spacing_mm=(1, 2, 3))
+
+
+def test_imagej_stacks(tmp_path):
+    first, *others = (Image.fromarray((values.astype(int) + 32768).astype(np.uint16)) for values in body())
+
+    def saved(description):
+        first.save(tmp_path / "a.tif", save_all=True, append_images=others, description=f"ImageJ=1.54\n{description}")
+        return read_volume(tmp_path / "a.tif", spacing_mm=(1, 1, 1))
+
+    np.testing.assert_array_equal(saved("images=4\ncf=0\nc0=-32768.0\nc1=1.0\n").voxels, body())
+    for description, cause in (("images=9", "only some"), ("images=4\nchannels=2\nslices=2", "several channels")):
+        with pytest.raises(LsrError, match=cause):
+            saved(description)
+
+
+def test_on_windows_simpleitk_gets_a_utf8_locale_for_a_moment(monkeypatch):
+    locales = ["German_Germany.1252"]
+    monkeypatch.setattr(locale, "setlocale", lambda kind, name=None: locales.append(name) if name else locales[-1])
+    monkeypatch.setattr(sys, "platform", "win32")
+    with unicode_paths():
+        assert locales[-1].endswith(".UTF-8")
+    assert locales[-1] == locales[0]

@@ -36,8 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
     from ..cohort.batch import SUMMARY_FILE, correct_cohort
     from ..cohort.job import Outcome
 
+    def said(outcome: Outcome) -> str:
+        return "skipped" if outcome.skipped else outcome.status
+
     def report(name: str, outcome: Outcome) -> None:
-        tqdm.write(f"{name}: {outcome.status}. {outcome.message}".strip(), sys.stdout)
+        tqdm.write(f"{name}: {said(outcome)}. {outcome.message}".strip(), sys.stdout)
         sys.stdout.flush()
 
     with progress_bar("scans") as progress:
@@ -51,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
             progress=progress,
             report=report,
         )
-    counts, summary = Counter(outcome.status for outcome in outcomes.values()), arguments.output / SUMMARY_FILE
+    counts, summary = Counter(map(said, outcomes.values())), arguments.output / SUMMARY_FILE
     print(f"{', '.join(f'{count} {status}' for status, count in sorted(counts.items()))}. Wrote {summary}")
     if counts["failed"]:
         print(f"lsr: {counts['failed']} of {len(outcomes)} scans failed. The causes are in {summary}", file=sys.stderr)

@@ -26,18 +26,25 @@ EXAMPLES = {
 def register(subparsers: argparse._SubParsersAction) -> None:
     parsers = add_tasks(subparsers, EXAMPLES)
     for task, parser in parsers.items():
-        parser.add_argument("input", type=Path, help="a DICOM folder or file, or a NRRD, NIfTI or MetaImage file")
+        text = "DICOM in a folder, a zip or a file; a NRRD, NIfTI or MetaImage file; or a TIFF stack"
+        parser.add_argument("input", type=Path, help=text)
         parser.add_argument("output", help="a .nrrd, .nii, .nii.gz or .mha file, or a folder for DICOM")
-        parser.add_argument("--series", metavar="NUMBER", help="the series' number or UID, if a folder holds several")
-        text = "a label map of the metal, in place of a threshold"
-        parser.add_argument("--mask", type=Path, metavar="FILE", help=text)
+        reading = parser.add_argument_group("reading")
+        reading.add_argument("--series", metavar="NUMBER", help="the series' number or UID, if there are several")
+        reading.add_argument("--phase", type=int, metavar="NUMBER", help="which phase, if the series holds several")
+        text = "the voxel size of a TIFF stack, in mm"
+        reading.add_argument("--spacing", type=float, nargs=3, metavar=("COLUMN", "ROW", "SLICE"), help=text)
+        text = "a label map or an RT Structure Set of the metal, in place of a threshold"
+        reading.add_argument("--mask", type=Path, metavar="FILE", help=text)
+        reading.add_argument("--structure", metavar="NAME", help="the structure of that set which is the metal")
         outputs = options.add_output_options(parser)
         outputs.add_argument("--sheet", type=Path, metavar="FILE", help="also draw before and after, as .png")
-        parser.set_defaults(run=run, task=task, reference=None, reference_series=None)
+        parser.set_defaults(run=run, task=task, reference=None, reference_series=None, reference_phase=None)
+    reference = parsers["truncation"].add_argument_group("reference")
     text = "an earlier, complete scan of the same patient, from which the field is extended"
-    parsers["truncation"].add_argument("--reference", type=Path, metavar="SCAN", help=text)
-    text = "its series' number or UID, if that folder holds several"
-    parsers["truncation"].add_argument("--reference-series", metavar="NUMBER", help=text)
+    reference.add_argument("--reference", type=Path, metavar="SCAN", help=text)
+    reference.add_argument("--reference-series", metavar="NUMBER", help="as --series, for the reference")
+    reference.add_argument("--reference-phase", type=int, metavar="NUMBER", help="as --phase, for the reference")
 
 
 def add_tasks(
@@ -64,20 +71,25 @@ def add_tasks(
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..io.results import Outputs
+    from ..io.write import Outputs
     from ..pipelines.files import Inputs, correct_file
 
     settings = options.settings_from(arguments)
     if arguments.mask and settings.threshold_hu is not None:
         raise LsrError("--mask and --threshold both say what is metal. Give one of them.")
-    if arguments.reference_series and not arguments.reference:
-        raise LsrError("--reference-series chooses a series of the reference. Give --reference too.")
+    for name, needed in (("structure", "mask"), ("reference_series", "reference"), ("reference_phase", "reference")):
+        if getattr(arguments, name) is not None and getattr(arguments, needed) is None:
+            raise LsrError(f"--{name.replace('_', '-')} chooses a part of the {needed}. Give --{needed} too.")
     inputs = Inputs(
         arguments.input,
         series=arguments.series,
+        phase=arguments.phase,
+        spacing_mm=arguments.spacing and tuple(arguments.spacing),
         mask=arguments.mask,
+        structure=arguments.structure,
         reference=arguments.reference,
         reference_series=arguments.reference_series,
+        reference_phase=arguments.reference_phase,
     )
     outputs = Outputs(
         volume=arguments.output,

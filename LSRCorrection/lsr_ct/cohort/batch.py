@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+
+import filelock
 
 from ..errors import LsrError
 from ..io.atomic import PARTIAL_PREFIX
@@ -15,12 +17,12 @@ from ..io.find import Source, find_scans
 from ..io.outputs import check_apart, check_writable
 from ..progress import Progress, silent
 from ..settings import Settings
-from .cluster import run_on_cluster
 from .job import Job, Outcome
-from .local import run_locally
-from .summary import check_replaceable, write_summary
+from .summary import read_summary, write_summary
+from .workers import run_locally, run_on_cluster
 
 SUMMARY_FILE = "summary.csv"
+LOCK_FILE = ".lsr-lock"
 NOT_RUN = Outcome("not run")
 
 
@@ -45,6 +47,13 @@ def correct_cohort(
         report: Called with each scan's name and outcome as soon as that is known.
     """
     jobs = _plan(source, target, settings, format, force)
+    with _alone_in(target):
+        return _run(jobs, target, scheduler, progress, report)
+
+
+def _run(
+    jobs: list[Job], target: Path, scheduler: str | None, progress: Progress, report: Callable[[str, Outcome], None]
+) -> dict[str, Outcome]:
     outcomes = {job.source.name: NOT_RUN for job in jobs}
 
     def settle(job: Job, outcome: Outcome) -> None:
@@ -70,19 +79,31 @@ def correct_cohort(
     return outcomes
 
 
+@contextmanager
+def _alone_in(target: Path) -> Iterator[None]:
+    """Keep a second batch out. The system holds the lock, so it ends with this process however that ends."""
+    target.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(target / LOCK_FILE).acquire(timeout=0)
+    except filelock.Timeout:
+        raise LsrError(f"Another batch is writing into {target}. Wait for it, or choose another folder.") from None
+    with held:
+        yield
+
+
 def _plan(source: Path, target: Path, settings: Settings, format: str | None, force: bool) -> list[Job]:
     if not source.is_dir():
         raise LsrError(f"There is no folder {source}. Give the folder that holds the scans.")
     check_apart(target, [source])
     check_writable(target, target / SUMMARY_FILE)
-    check_replaceable(target / SUMMARY_FILE)
+    read_summary(target / SUMMARY_FILE)
     if settings.model:
         if not os.path.isfile(settings.model):
             raise LsrError(f"There is no model file {settings.model}. Check the path.")
         settings = replace(settings, model=os.path.abspath(settings.model))
     if not (scans := find_scans(source.resolve())):
         raise LsrError(f"{source} holds no CT series and no NRRD, NIfTI or MetaImage file. Check the path.")
-    check_apart(target, {Path(os.path.realpath(scan.files[0])) for scan in scans})  # A scan may be a link.
+    check_apart(target, {file for scan in scans for file in (scan.files[0], scan.files[-1])})  # They may be links.
     return [
         Job(scan, target.resolve() / f"{scan.name}.lsr", settings, format or _format(scan), force) for scan in scans
     ]

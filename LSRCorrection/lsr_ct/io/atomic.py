@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import os
-import tempfile
+import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import LsrError
 
+PathLike = str | os.PathLike[str]
 PARTIAL_PREFIX = ".lsr-partial-"
 
 
 @contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+def partial_folder(parent: Path) -> Iterator[Path]:
+    """A new hidden folder in `parent`, which is removed with all that it then holds.
+
+    It is not made by `tempfile`. On Windows, what is moved out of such a folder stays readable by its owner alone, and
+    up to Python 3.12 making one where that is denied goes on for hours.
+    """
+    folder = parent / f"{PARTIAL_PREFIX}{secrets.token_hex(4)}"
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a place to write a file or make a folder, which becomes `path` if the block ends without an exception.
 
     The place has the same name as `path`, in a hidden folder beside it. Missing parent folders are made. A new folder
@@ -23,7 +40,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=target.parent) as folder:
+        with partial_folder(target.parent) as folder:
             partial = Path(folder, Path(path).name or target.name)
             yield partial
             if partial.is_dir() and target.is_dir():

@@ -5,23 +5,30 @@ from __future__ import annotations
 import os
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .dicom.series import incomplete, survey
-from .folders import files_under
-from .formats import volume_ending
+from ..errors import LsrError
+from .dicom.privacy import quietly
+from .dicom.read import parallel_slices
+from .dicom.series import Series, incomplete, split_phases, survey
+from .folders import File, files_under, is_archive, opened
+from .itk_files import files_of
+from .provenance import StoredVolume
+from .read import NIFTI_ENDINGS, read_volume, volume_ending
 
 
 @dataclass(frozen=True)
 class Source:
-    """A scan on disk. `read_volume(source.path, source.series)` reads it.
+    """A scan on disk.
 
     Attributes:
-        name: Its path below the folder that was searched, with the series where that is needed to tell it apart.
+        name: Its path below the folder that was searched, with the series and phase where those tell it apart.
         series: The UID of a DICOM series.
         files: The files that were seen to belong to it.
         problem: Why it cannot be read, if that is known already.
+        phase: Its number, in a series of several phases.
     """
 
     name: str
@@ -29,27 +36,60 @@ class Source:
     series: str | None
     files: tuple[Path, ...]
     problem: str | None = None
+    phase: int | None = None
+
+    def read(self) -> StoredVolume:
+        return read_volume(self.path, self.series, self.phase)
 
 
 def find_scans(folder: Path) -> list[Source]:
-    """Volume files and CT series, by name. Slicer's segmentations (`.seg.nrrd`) are not scans."""
+    """Volume files, and each phase of the CT series in files and zip archives, by name.
+
+    Slicer's segmentations (`.seg.nrrd`) are not scans.
+    """
     sources, others = [], []
     for path in files_under(folder):
-        if not volume_ending(path):
-            others.append(path)
-        elif not path.name.lower().endswith(".seg.nrrd"):
-            sources.append(Source(path.relative_to(folder).as_posix(), path, None, (path,)))
-    found = survey(others)
-    places = [Path(os.path.commonpath([frame.path.parent for frame in series.frames])) for series in found.series]
+        name, ending = path.relative_to(folder).as_posix(), volume_ending(path)
+        try:
+            if is_archive(path):
+                with opened([path]) as members:
+                    sources += _dicom_sources(members, folder, path)
+            elif not ending:
+                with File(path).open():
+                    others.append(File(path))
+            elif not name.lower().endswith(".seg.nrrd"):
+                sources.append(Source(name, path, None, (path,) if ending in NIFTI_ENDINGS else files_of(path)))
+        except LsrError as error:
+            sources.append(Source(name, path, None, (path,), str(error)))
+        except OSError as error:
+            sources.append(Source(name, path, None, (path,), f"Cannot read it: {error.strerror}. Allow that."))
+    sources += _dicom_sources(others, folder, None)
+    return _told_apart(sorted(sources, key=lambda source: (source.name, source.series or "")))
+
+
+def _dicom_sources(files: list[File], folder: Path, archive: Path | None) -> Iterator[Source]:
+    found = survey(files)
+    places = [
+        archive or Path(os.path.commonpath([frame.path.parent for frame in series.frames])) for series in found.series
+    ]
     for series, place in zip(found.series, places, strict=True):
         name = place.relative_to(folder).as_posix()
         if place == folder or places.count(place) > 1:
             name = Path(name, f"series-{series.number if series.number.isdigit() else 0}").as_posix()
-        files = tuple(sorted({frame.path for frame in series.frames}))
-        sources.append(Source(name, place, series.uid, files))
+        source = Source(name, place, series.uid, tuple(sorted({frame.file.on_disk for frame in series.frames})))
+        phases = range(1, _count_phases(series) + 1)
+        yield from [replace(source, name=f"{name}/phase-{n}", phase=n) for n in phases] if phases[1:] else [source]
     for path in {path.parent: path for path in found.damaged}.values():
-        sources.append(Source(path.relative_to(folder).as_posix(), path, None, (path,), str(incomplete(path))))
-    return _told_apart(sorted(sources, key=lambda source: (source.name, source.series or "")))
+        on_disk = archive or path
+        yield Source(path.relative_to(folder).as_posix(), on_disk, None, (on_disk,), str(incomplete(path)))
+
+
+def _count_phases(series: Series) -> int:
+    try:
+        with quietly():
+            return len(split_phases(parallel_slices(series.frames)))
+    except LsrError:  # Reading the series will give the cause.
+        return 1
 
 
 def _told_apart(sources: list[Source]) -> list[Source]:

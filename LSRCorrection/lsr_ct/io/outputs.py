@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from collections.abc import Iterable
 from itertools import combinations
 from pathlib import Path
 
-from ..errors import LsrError
-from .atomic import PARTIAL_PREFIX
+from ..errors import LsrError, OutputExistsError
+from .atomic import PathLike, partial_folder
 
-PathLike = str | os.PathLike[str]
 SLICE_NAME = "lsr-{:05d}.dcm"
-MAP_FOLDER = "generated"
-_REPLACEABLE = re.compile(r"lsr-\d{5}\.dcm|\.DS_Store|Thumbs\.db")
+STRUCTURES_NAME = "structures/lsr-structures.dcm"
+SOFTWARE_NAME = "lsr-ct"
+_OUR_NAMES = re.compile(rf"(generated/)?lsr-\d{{5}}\.dcm|{STRUCTURES_NAME}")  # Release 0.1 wrote `generated`.
+_THUMBNAIL_CACHES = (".DS_Store", "Thumbs.db")
+_HEADER_BYTES = 2**16
 
 
 def check_outputs(
@@ -39,13 +40,14 @@ def check_outputs(
         elif target.exists() and not target.is_file():
             raise LsrError(f"{target} is not an ordinary file. Choose another output.")
         elif target.exists() and not force:
-            raise LsrError(f"{target} exists. Choose another name, or pass --force to replace it.")
+            raise OutputExistsError(f"{target} exists.")
 
 
 def check_apart(output: Path, inputs: Iterable[Path]) -> None:
     """Refuse an output that is an input, holds one or lies in one, under whatever name."""
+    exists = os.path.exists(output)
     for source in inputs:
-        if _overlap(output, source):
+        if (exists or source.is_dir()) and _overlap(output, source):
             raise LsrError(
                 f"The output {output} overlaps the input {source}, which is never changed. Put it elsewhere."
             )
@@ -55,7 +57,7 @@ def check_writable(folder: Path, output: Path) -> None:
     """Refuse `output` unless something can be made in `folder`, or in the nearest folder above it that exists."""
     try:
         nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
-        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=nearest) as trial:
+        with partial_folder(nearest) as trial:
             Path(trial, output.name).touch()
     except OSError as error:
         raise LsrError(f"Cannot write {output}: {error.strerror}. Choose another place.") from error
@@ -66,12 +68,21 @@ def _check_folder(folder: Path, force: bool) -> None:
         raise LsrError(f"{folder} is a folder. Choose another name for the file.")
     if os.path.ismount(folder.resolve()) or folder.samefile(Path.cwd()):
         raise LsrError(f"{folder} is in use as a drive or as the current folder. Name a new folder inside it.")
-    held = [entry for entry in folder.iterdir() if not (entry.name == MAP_FOLDER and entry.is_dir())]
-    held += folder.glob(f"{MAP_FOLDER}/*")
-    if not all(_REPLACEABLE.fullmatch(entry.name) and entry.is_file() for entry in held):
+    subfolders = [entry for entry in (folder / "generated", folder / "structures") if entry.is_dir()]
+    held = [entry for place in (folder, *subfolders) for entry in place.iterdir() if entry not in subfolders]
+    held = [entry for entry in held if entry.name not in _THUMBNAIL_CACHES]
+    if not all(_OUR_NAMES.fullmatch(entry.relative_to(folder).as_posix()) and _is_ours(entry) for entry in held):
         raise LsrError(f"{folder} holds files that LSR did not write. Name a new or an empty folder.")
-    if not force and any(entry.suffix == ".dcm" for entry in held):
-        raise LsrError(f"{folder} holds an earlier result. Choose another name, or pass --force to replace it.")
+    if not force and held:
+        raise OutputExistsError(f"{folder} holds an earlier result.")
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether a file's header names LSR. One that another program has saved under our name does not."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return SOFTWARE_NAME.encode() in file.read(_HEADER_BYTES)
 
 
 def _overlap(first: Path, second: Path) -> bool:

@@ -1,94 +1,96 @@
-"""Read a scan from a volume file or from DICOM."""
+"""Read a scan in whatever format it has. Each format's library loads only when it is needed."""
 
 from __future__ import annotations
 
-import gzip
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-import SimpleITK as sitk
-
-from ..errors import LsrError
-from ..volume.checks import check_memory, check_shape, check_volume
-from ..volume.volume import Volume
-from .formats import check_itk_path, image_io, itk_reason, volume_ending
-from .outputs import PathLike
+from ..errors import LsrError, SpacingError
+from ..volume.checks import check_volume
+from .atomic import PathLike
+from .folders import File, files_under
+from .itk_files import META_ENDINGS, NRRD_ENDINGS, read_itk
 from .provenance import StoredVolume
 
-NIFTI_FLOATS = {"16": "f4", "64": "f8"}
+NIFTI_ENDINGS = (".nii", ".nii.gz")
+TIFF_ENDINGS = (".tif", ".tiff")
 
 
-def read_volume(path: PathLike | Sequence[PathLike], series: str | None = None) -> StoredVolume:
-    """Read NRRD, NIfTI, MetaImage, a DICOM file or a DICOM folder. `series` is a series' number or UID."""
+def read_volume(
+    path: PathLike | Sequence[PathLike],
+    series: str | None = None,
+    phase: int | None = None,
+    spacing_mm: tuple[float, float, float] | None = None,
+) -> StoredVolume:
+    """Read NRRD, NIfTI, MetaImage, a TIFF stack, or DICOM from a folder, a zip archive, a file or a list of files.
+
+    Args:
+        series: The number or UID of a DICOM series.
+        phase: Which of a series' phases, counted from 1.
+        spacing_mm: For TIFF, the distances between columns, rows and slices.
+    """
     paths = [Path(path)] if isinstance(path, str | os.PathLike) else [Path(one) for one in path]
+    if not paths:
+        raise LsrError("The list of files is empty. Give the files of a series.")
     for one in paths:
         if not os.path.exists(one):
             raise LsrError(f"There is no file or folder {one}. Check the path.")
-    if len(paths) == 1 and paths[0].is_file() and volume_ending(paths[0]):
-        if series is not None:
-            raise LsrError(f"{path} is one volume and has no series to choose from. Leave out --series.")
-        plain = Volume.from_image(read_image(paths[0]))
-        volume = StoredVolume(plain.voxels, plain.affine, files=tuple(paths))
-    else:
-        from .dicom.read import read_series
+    first = paths[0]
+    tiffs = _tiff_files(paths, spacing_mm is not None)
+    one_file = len(paths) == 1 and first.is_file() and volume_ending(first)
+    if (tiffs or one_file) and (series, phase) != (None, None):
+        raise LsrError(f"{first} is one volume, with no series or phase to choose. Leave that choice out.")
+    if spacing_mm is not None and not tiffs:
+        raise LsrError(f"{first} is no TIFF stack, and only that takes a spacing. Leave it out.")
+    try:
+        if tiffs:
+            volume = _read_stack(tiffs, spacing_mm, first)
+        elif one_file:
+            volume = read_volume_file(first)
+        else:
+            from .dicom.read import read_series
 
-        volume = read_series(paths, series)
+            volume = read_series(paths, series, phase)
+    except OSError as error:
+        cause = f"{error.filename or first}: {error.strerror}"
+        raise LsrError(f"Cannot read {cause}. Check the permissions and the disk.") from error
     check_volume(volume)
     return volume
 
 
-def read_image(path: Path, layers: bool = False) -> sitk.Image:
-    """Read a volume file after checking its header. `layers` allows several values in a voxel."""
-    if (ending := volume_ending(path)) is None or not path.is_file():
-        raise LsrError(f"{path} is not a NRRD, NIfTI or MetaImage file. Check the path.")
-    check_itk_path(path)
-    reader = sitk.ImageFileReader()
-    try:
-        reader.SetImageIO(image_io(ending))
-        reader.SetFileName(str(path))
-        reader.ReadImageInformation()
-        _check_header(reader, layers)
-        if ending.startswith(".nii"):
-            _check_nifti_data(path, reader)
-        return reader.Execute()
-    except (RuntimeError, OSError, EOFError) as error:
-        if "allocate" in str(error):
-            raise MemoryError from error
-        raise LsrError(f"{path} is damaged or incomplete ({itk_reason(error)}). Copy or export it again.") from error
+def read_volume_file(path: Path, layers: bool = False) -> StoredVolume:
+    """Read NRRD, NIfTI or MetaImage. `layers` allows several values in a voxel, as overlapping segments have."""
+    if volume_ending(path) in NIFTI_ENDINGS:
+        from .nifti import read_nifti
+
+        return read_nifti(path)
+    return read_itk(path, layers)
 
 
-def _check_header(reader: sitk.ImageFileReader, layers: bool) -> None:
-    size, values = reader.GetSize(), reader.GetNumberOfComponents()
-    if values > 1 and not layers:
-        raise LsrError(
-            f"The image has {values} values in each voxel, as a colour image or a time series has. "
-            "Save one grey 3D volume and give that."
-        )
-    if len(size) == 4 and size[3] == 1:
-        reader.SetExtractSize([*size[:3], 0])
-        size = size[:3]
-    check_shape((1,) * (3 - len(size)) + size[::-1])
-    check_memory(math.prod(size) * sitk.Image(1, 1, reader.GetPixelID()).GetSizeOfPixelComponent())
+def volume_ending(path: PathLike) -> str | None:
+    """The ending, in lower case, if it is that of a NRRD, NIfTI or MetaImage file."""
+    name = Path(path).name.lower()
+    return next((ending for ending in (*NRRD_ENDINGS, *NIFTI_ENDINGS, *META_ENDINGS) if name.endswith(ending)), None)
 
 
-def _check_nifti_data(path: Path, reader: sitk.ImageFileReader) -> None:
-    """ITK's NIfTI reader turns NaN, and whatever is missing from a cut file, into zero, which is water."""
-    left = math.prod(reader.GetSize()) * int(reader.GetMetaData("bitpix")) // 8
-    floats = NIFTI_FLOATS.get(reader.GetMetaData("datatype"))
-    with path.open("rb") as raw:
-        zipped = raw.read(2) == b"\x1f\x8b"
-    with (gzip.open if zipped else open)(path, "rb") as file:
-        order = ">" if file.read(1) == b"\0" else "<"  # The header begins with its own length.
-        file.seek(int(float(reader.GetMetaData("vox_offset"))))
-        while left:
-            wanted = min(left, 2**24)
-            if len(block := file.read(wanted)) < wanted:
-                raise EOFError("it ends before its last voxel")
-            if floats and not np.isfinite(np.frombuffer(block, order + floats)).all():
-                raise LsrError(
-                    f"{path} holds NaN or infinite values. Replace them, with -1000 where they stand for air."
-                )
-            left -= wanted
+def _tiff_files(paths: Sequence[Path], asked_for: bool) -> list[Path]:
+    """The TIFF files among the paths. Unless they are asked for, a few pictures beside a DICOM series do not count."""
+    files = [file for path in paths for file in (files_under(path) if path.is_dir() else [path])]
+    tiffs = [file for file in files if file.suffix.lower() in TIFF_ENDINGS]
+    if tiffs and not asked_for:
+        from .dicom.series import survey
+
+        return [] if survey(map(File, files)).series else tiffs
+    return tiffs
+
+
+def _read_stack(tiffs: Sequence[Path], spacing_mm: tuple[float, float, float] | None, where: Path) -> StoredVolume:
+    from .tiff import read_tiff
+
+    if spacing_mm is None:
+        raise SpacingError(f"{where} is a TIFF stack, which does not tell its voxel size.")
+    if not all(0 < step < math.inf for step in spacing_mm):
+        raise SpacingError(f"The voxel size {spacing_mm} is not above zero along every axis.")
+    return read_tiff(tiffs, spacing_mm)

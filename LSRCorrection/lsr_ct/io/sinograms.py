@@ -1,13 +1,30 @@
-"""Sinograms and their masks as NumPy files. They are mapped, not loaded, and never unpickled."""
+"""Sinograms and their masks as NumPy files, mapped and never unpickled, and the JSON file of their scanner."""
 
 from __future__ import annotations
 
+import difflib
+import json
+import math
+import os
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ..cone.geometry import CONE_BEAM, ConeGeometry
 from ..errors import LsrError
+from ..tomo.geometry import BEAMS, Rays, even_angles
+from ..tomo.scan import ScanGeometry
 from .atomic import atomic_path
+
+GEOMETRY_VERSION = 1
+FAN_KEYS = ("source_to_centre_mm", "source_to_detector_mm")
+CONE_KEYS = ("row_mm", "row_offset_mm")
+KEYS = (
+    *("version", "beam", "views", "arc_deg", "angles_deg", "bins", "bin_mm", "offset_mm"),
+    *("slice_mm", "mu_water_per_mm", *FAN_KEYS, *CONE_KEYS),
+)
 
 
 def read_sinogram(path: Path) -> np.ndarray:
@@ -38,6 +55,43 @@ def write_sinogram(sinogram: np.ndarray, path: Path) -> None:
         np.save(file, sinogram)
 
 
+def read_geometry(path: str | os.PathLike[str], views_and_bins: tuple[int, int]) -> ScanGeometry | ConeGeometry:
+    """Read a geometry file, and check it against the sinogram that it describes."""
+    try:
+        stored = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise LsrError(f"Cannot read the geometry file {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise LsrError(f"The geometry file {path} is not valid JSON: {error}. Correct it there.") from error
+    if not isinstance(stored, dict):
+        raise LsrError(f'The geometry file {path} holds no keys. Write it as {{"beam": "parallel", ...}}.')
+    return _geometry(stored, *views_and_bins)
+
+
+def write_geometry(geometry: ScanGeometry | ConeGeometry, path: str | os.PathLike[str]) -> None:
+    """Write the file that `read_geometry` reads."""
+    rays = geometry.rays
+    views, degrees = len(rays.angles), np.degrees(rays.angles)
+    arc = round(float(degrees[-1]) * views / max(views - 1, 1), 9)
+    even = arc != 0 and np.allclose(rays.angles, even_angles(views, arc), rtol=0, atol=1e-9)
+    stored = {
+        "version": GEOMETRY_VERSION,
+        "beam": rays.beam,
+        "views": views,
+        **({"arc_deg": arc} if even else {"angles_deg": degrees.tolist()}),
+        "bins": rays.bins,
+        "bin_mm": rays.bin_mm,
+        "offset_mm": rays.offset_mm,
+        **{key: getattr(rays, key) for key in FAN_KEYS if rays.is_fan},
+        "slice_mm": geometry.slice_mm,
+        "mu_water_per_mm": geometry.mu_water_per_mm,
+    }
+    if isinstance(geometry, ConeGeometry):
+        stored |= {"beam": CONE_BEAM, **{key: getattr(geometry, key) for key in CONE_KEYS}}
+    with atomic_path(path) as partial:
+        partial.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+
+
 def _read(path: Path) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(path, mode="r")
@@ -45,3 +99,77 @@ def _read(path: Path) -> np.ndarray:
         raise LsrError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, EOFError) as error:
         raise LsrError(f"{path} is not a complete .npy array of numbers. Write it with numpy.save.") from error
+
+
+def _geometry(stored: dict[str, Any], views: int, bins: int) -> ScanGeometry | ConeGeometry:
+    if _number("version", stored.get("version", 1)) > GEOMETRY_VERSION:
+        raise LsrError("The geometry file is of a newer version than this release reads. Update LSR to open it.")
+    if unknown := [key for key in stored if key not in KEYS]:
+        close = difflib.get_close_matches(unknown[0].lower(), KEYS, n=1)
+        advice = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(KEYS)}."
+        raise LsrError(f"The geometry file has an unknown key {unknown[0]!r}. {advice}")
+    beam = _required(stored, "beam")
+    if beam not in (beams := (*BEAMS, CONE_BEAM)):
+        raise LsrError(f"In the geometry file, 'beam' is {json.dumps(beam)}. Choose one of {', '.join(beams)}.")
+    for key, count in (("views", views), ("bins", bins)):
+        if _number(key, stored.get(key, count)) != count:
+            raise LsrError(
+                f"In the geometry file, {key!r} is {stored[key]}, but the sinogram has {count}. "
+                f"Correct it, or store the sinogram as [{'row' if beam == CONE_BEAM else 'slice'}, view, bin]."
+            )
+    if beam == "parallel" and (stray := [key for key in FAN_KEYS if stored.get(key)]):
+        raise LsrError(f"The geometry file gives {stray[0]!r} for a parallel beam. Remove it, or choose a fan beam.")
+    if beam != CONE_BEAM and (stray := [key for key in CONE_KEYS if key in stored]):
+        raise LsrError(f"The geometry file gives {stray[0]!r} for a {beam} beam. Remove it, or choose {CONE_BEAM}.")
+    rays = Rays(
+        beam="fan-flat" if beam == CONE_BEAM else beam,
+        angles=_angles(stored, views),
+        bins=bins,
+        bin_mm=_positive(stored, "bin_mm"),
+        offset_mm=_number("offset_mm", stored.get("offset_mm", 0)),
+        **{key: _positive(stored, key) for key in FAN_KEYS if beam != "parallel"},
+    )
+    shared = {key: _positive(stored, key) for key in ("slice_mm", "mu_water_per_mm")}
+    if beam != CONE_BEAM:
+        return ScanGeometry(rays, **shared)
+    row_offset_mm = _number("row_offset_mm", stored.get("row_offset_mm", 0))
+    return ConeGeometry(rays=rays, row_mm=_positive(stored, "row_mm"), row_offset_mm=row_offset_mm, **shared)
+
+
+def _angles(stored: dict[str, Any], views: int) -> tuple[float, ...]:
+    if "angles_deg" not in stored:
+        _required(stored, "views")  # The only guard against a sinogram with views and bins exchanged.
+        key, angles = "arc_deg", even_angles(views, _number("arc_deg", _required(stored, "arc_deg")))
+    elif "arc_deg" in stored:
+        raise LsrError("The geometry file has both 'arc_deg' and 'angles_deg'. Remove one.")
+    elif not isinstance(listed := stored["angles_deg"], list) or len(listed) != views:
+        raise LsrError(f"In the geometry file, 'angles_deg' is not a list of {views} angles. Give one for each view.")
+    else:
+        key, angles = "angles_deg", tuple(math.radians(_number("angles_deg", angle)) for angle in listed)
+    if (span := math.degrees(max(angles) - min(angles))) < 7:
+        raise LsrError(f"In the geometry file, {key!r} spans only {span:.3g} degrees. Give degrees, not radians.")
+    return angles
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise LsrError(f"The geometry file gives {repeated[0]!r} more than once. Keep the right one.")
+    return dict(pairs)
+
+
+def _required(stored: dict[str, Any], key: str) -> Any:
+    if key not in stored:
+        raise LsrError(f"The geometry file lacks the key {key!r}. Add it.")
+    return stored[key]
+
+
+def _number(key: str, value: Any) -> float:
+    if type(value) not in (int, float) or not abs(value) < 1e12:
+        raise LsrError(f"In the geometry file, {key!r} is {json.dumps(value)}. Give a plain number, without quotes.")
+    return float(value)
+
+
+def _positive(stored: dict[str, Any], key: str) -> float:
+    if (value := _number(key, _required(stored, key))) <= 0:
+        raise LsrError(f"In the geometry file, {key!r} is {value:g}. Give a number above zero.")
+    return value

@@ -13,7 +13,7 @@ import torch
 
 from ..errors import LsrError
 from ..io.atomic import atomic_path
-from ..io.geometry import write_geometry
+from ..io.sinograms import write_geometry
 from ..io.write import write_volume
 from ..progress import Progress, silent
 from ..tomo.backends import make_projector

@@ -15,7 +15,6 @@ from scipy import ndimage
 from ..errors import LsrError
 from ..io.find import Source, find_scans
 from ..io.folders import files_under
-from ..io.read import read_volume
 from ..metal.segmentation import MetalFinder
 from ..settings import Settings
 from ..volume.stack import Stack
@@ -68,7 +67,7 @@ class Screening:
     def read(self, scan: Source) -> tuple[Stack, list[int]] | None:
         """A scan and the indices of its clean slices, or `None` if it has none."""
         try:
-            stack = Stack(read_volume(scan.path, scan.series), Settings())
+            stack = Stack(scan.read(), Settings())
             if stack.tilt_deg > MOST_TILT_DEG or max(stack.grid.pixel_mm) > MOST_STRETCH * min(stack.grid.pixel_mm):
                 raise LsrError("Its slices are not axial.")
         except LsrError as error:

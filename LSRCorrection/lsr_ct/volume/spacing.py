@@ -1,8 +1,11 @@
-"""Put unevenly spaced slices on the even grid that volume files need."""
+"""Move voxels to another grid without interpolating them."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
+import SimpleITK as sitk
 
 from ..errors import LsrError
 from .volume import Volume
@@ -31,10 +34,18 @@ def even_slices(volume: Volume) -> tuple[Volume, str | None]:
     uneven = f"The slices lie {gaps.min() * step_mm:.3g} to {gaps.max() * step_mm:.3g} mm apart"
     if (moved := abs(along).max()) <= 0.501:
         note = f"{uneven}; the file spaces them evenly, up to {moved * step_mm:.2g} mm from their true places."
-        return Volume(volume.voxels, volume.affine), note if moved > 0.05 else None
+        return replace(volume, slice_shifts=None), note if moved > 0.05 else None
     grid = np.linspace(0, count - 1, int(np.ceil((count - 1) / gaps.min() - 1e-3)) + 1)
     if grid.size > 20 * count:
         raise LsrError(f"{uneven}, which only DICOM can store. Give a folder as the output.")
     nearest = np.searchsorted(places[:-1] + gaps / 2, grid)
     note = f"{uneven}; the file repeats slices to keep the scan in shape, {grid[1] * step_mm:.3g} mm apart."
-    return Volume(volume.voxels[nearest], volume.affine @ np.diag([1, 1, grid[1], 1])), note
+    generated = None if volume.generated is None else volume.generated[nearest]
+    affine = volume.affine @ np.diag([1, 1, grid[1], 1])
+    return Volume(volume.voxels[nearest], affine, fields=volume.fields, generated=generated), note
+
+
+def resample_labels(labels: Volume, grid: Volume) -> np.ndarray:
+    """The nearest label (uint8) at each voxel of `grid`, and 0 where `labels` does not reach."""
+    blank = Volume(np.zeros(grid.voxels.shape, np.uint8), grid.affine).to_image()
+    return sitk.GetArrayFromImage(sitk.Resample(labels.to_image(), blank, sitk.Transform(), sitk.sitkNearestNeighbor))

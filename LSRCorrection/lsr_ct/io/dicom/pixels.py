@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 
 from ...errors import LsrError
+from ..folders import File
+from ..itk_files import unicode_paths
 from .series import incomplete
 
 PIXEL_KEYWORDS = (
@@ -20,10 +23,12 @@ PIXEL_KEYWORDS = (
 )
 
 
-def stored_values(path: Path) -> np.ndarray:
+def stored_values(file: File) -> np.ndarray:
     """`[frame, row, column]`, before any rescale."""
+    path = file.path
     try:
-        dataset = pydicom.dcmread(path, force=True)
+        with file.open() as content:
+            dataset = pydicom.dcmread(content, force=True)  # type: ignore[arg-type]
         syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
         by_gdcm = syntax.is_compressed and syntax != uid.RLELossless
         values = _decode_with_gdcm(dataset, path) if by_gdcm else dataset.pixel_array
@@ -43,16 +48,21 @@ def _decode_with_gdcm(dataset: Dataset, path: Path) -> np.ndarray:
         if keyword in dataset or keyword != "NumberOfFrames":
             bare[keyword] = dataset[keyword]
     bare.PhotometricInterpretation = "MONOCHROME2"
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "pixels.dcm")
-        save(bare, copy, uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage, dataset.file_meta.TransferSyntaxUID)
-        try:
+    syntax = dataset.file_meta.TransferSyntaxUID
+    try:
+        with tempfile.TemporaryDirectory() as folder, unicode_paths():
+            copy = Path(folder, "pixels.dcm")
+            save(bare, copy, uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage, syntax)
             return sitk.GetArrayFromImage(sitk.ReadImage(str(copy), imageIO="GDCMImageIO"))
-        except RuntimeError as error:
-            raise LsrError(
-                f"Cannot decode {path} ({dataset.file_meta.TransferSyntaxUID.name}). "
-                "Export the series again, without compression."
-            ) from error
+    except OSError as error:
+        raise LsrError(
+            "The temporary folder is full or cannot be written, and compressed DICOM is decoded there. "
+            "Make room in it, or name another in the variable TMPDIR."
+        ) from error
+    except RuntimeError as error:
+        raise LsrError(
+            f"Cannot decode {path} ({syntax.name}). Export the series again, without compression."
+        ) from error
 
 
 def save(dataset: Dataset, path: Path, kind: str, syntax: str = uid.ExplicitVRLittleEndian) -> None:
@@ -61,8 +71,10 @@ def save(dataset: Dataset, path: Path, kind: str, syntax: str = uid.ExplicitVRLi
     dataset.file_meta.MediaStorageSOPClassUID = dataset.SOPClassUID = uid.UID(kind)
     dataset.file_meta.MediaStorageSOPInstanceUID = dataset.SOPInstanceUID = uid.generate_uid(None)
     dataset.file_meta.TransferSyntaxUID = uid.UID(syntax)
+    encoded = io.BytesIO()  # pydicom would wrap a fault of the disk in a traceback of its own.
     if pydicom.__version__.startswith("2."):
-        dataset.is_little_endian, dataset.is_implicit_VR = True, False
-        dataset.save_as(path, write_like_original=False)
+        dataset.is_little_endian, dataset.is_implicit_VR = True, syntax == uid.ImplicitVRLittleEndian
+        dataset.save_as(encoded, write_like_original=False)
     else:
-        dataset.save_as(path, enforce_file_format=True)
+        dataset.save_as(encoded, enforce_file_format=True)
+    path.write_bytes(encoded.getbuffer())

@@ -12,32 +12,111 @@ from ...errors import LsrError
 from ...volume.checks import check_memory, check_shape
 from ...volume.hounsfield import DARKEST_AIR_HU
 from ...volume.volume import StatedFields
-from ..folders import files_under
-from ..provenance import StoredVolume
+from ..folders import File, opened
+from ..provenance import GENERATED, StoredVolume, unsqueeze
 from .frames import Frame
 from .pixels import stored_values
 from .privacy import quietly
-from .series import choose_series, survey
+from .series import SAME_PLACE_MM, choose_phase, choose_series, survey
 
-SAME_PLACE_MM = 1e-3
 BRIGHT_PADDING_HU = 3000
 DARK_PADDING_HU = -2048
+PARALLEL = 1e-3  # Direction cosines that differ by less are rounding: 0.06 degrees, or 0.5 mm across a slice.
+CROSSWISE_DEG = 45.0
+MAP_GROUP, MAP_CREATOR, MAP_ELEMENT = 0x0071, "LSR GENERATED MAP 1", 0x01
 
 
-def read_series(paths: Sequence[Path], wanted: str | None) -> StoredVolume:
-    """The volume in folders, a DICOMDIR's folder or files, with its slices in order along their normal."""
+def read_series(paths: Sequence[Path], wanted: str | None, phase: int | None) -> StoredVolume:
+    """The volume in folders, archives, files or a DICOMDIR's folder, with its slices in order along their normal."""
     paths = [path.parent if path.is_file() and path.name.upper() == "DICOMDIR" else path for path in paths]
-    files = [file for path in paths for file in (files_under(path) if path.is_dir() else [path])]
-    series = choose_series(survey(files), paths[0], wanted)
-    with quietly():
-        frames = _one_grid(series.frames)
+    with opened(paths) as files, quietly():
+        found = survey(files)
+        series = choose_series(found, paths[0], wanted)
+        frames = choose_phase(parallel_slices(series.frames), phase)
+        _check_slices(frames)
         check_shape(shape := (len(frames), *frames[0].shape))
         check_memory(2 * math.prod(shape))
         order, affine, shifts = _geometry(frames)
         frames = [frames[index] for index in order]
-        fields = _fields(frames[len(frames) // 2])
-        files = [frame.path for frame in frames]
-        return StoredVolume(_voxels(frames), affine, shifts, fields, files=tuple(files), frames=tuple(frames))
+        across = [frame for frame in series.frames if _angle_deg(frame, frames[0]) > CROSSWISE_DEG]
+        return StoredVolume(
+            _voxels(frames),
+            affine,
+            shifts,
+            fields=_fields(frames[len(frames) // 2]),
+            generated=_generated(frames, found.maps),
+            files=tuple(dict.fromkeys([*paths, *(frame.file.on_disk for frame in series.frames)])),
+            frames=tuple(frames),
+            extended=any(GENERATED in str(frame.get("DerivationDescription")) for frame in frames),
+            notes=("A picture that lies across the slices of the series was passed over.",) if across else (),
+        )
+
+
+def parallel_slices(frames: Sequence[Frame]) -> list[Frame]:
+    """The slices, without the picture or two at right angles that scanners add to show where they lie."""
+    for frame in frames:
+        if keyword := frame.lacks:
+            which = "This series has" if all(other.lacks for other in frames) else f"The slice {frame.path} has"
+            raise LsrError(f"{which} no valid {keyword}, so its place or size is unknown. Export the series again.")
+    axes = np.array([frame.numbers("ImageOrientationPatient") for frame in frames])
+    usual = int(abs(axes - np.median(axes, axis=0)).max(axis=1).argmin())
+    parallel = abs(axes - axes[usual]).max(axis=1) < PARALLEL
+    others = [frame for frame, keep in zip(frames, parallel, strict=True) if not keep]
+    if len(others) > min(2, parallel.sum() - 1):
+        raise LsrError("The slices of this series are not parallel. Put one stack of slices in a folder of its own.")
+    for frame in others:
+        if (angle := _angle_deg(frame, frames[usual])) <= CROSSWISE_DEG:
+            how = f"lies {angle:.2g} degrees off" if angle > 0.05 else "is turned or mirrored against"
+            raise LsrError(f"The slice {frame.path} {how} the others. Export the series again.")
+    return [frame for frame, keep in zip(frames, parallel, strict=True) if keep]
+
+
+def _angle_deg(first: Frame, second: Frame) -> float:
+    """Between two slices' planes."""
+    return math.degrees(math.asin(min(float(np.linalg.norm(np.cross(first.normal, second.normal))), 1)))
+
+
+def _check_slices(frames: Sequence[Frame]) -> None:
+    """Refuse slices whose values are not attenuation or not known, or that differ in their grid."""
+    rescaled = any(frame.get("RescaleIntercept") is not None for frame in frames)
+    for frame in frames:
+        if quantity := frame.quantity:
+            raise LsrError(
+                f"This series is a map of another quantity than attenuation ({quantity}). Give the CT itself."
+            )
+        if frame.get("ModalityLUTSequence"):
+            raise LsrError("This series maps its values through a table, which is not read. Export it as plain CT.")
+        needed = ["RescaleIntercept"] * rescaled + ["RescaleSlope"] * (frame.get("RescaleSlope") is not None)
+        for keyword in needed:
+            if frame.numbers(keyword).size != 1:
+                raise LsrError(f"The slice {frame.path} has no valid {keyword}. Export the series again.")
+        described = len(frame.header.PerFrameFunctionalGroupsSequence) if frame.groups else 1
+        if (frame.number("NumberOfFrames", 1) or 1) != described:
+            raise LsrError(f"{frame.path} does not give a position for each of its frames. Export single slices.")
+    grids = np.array([[*frame.shape, *frame.numbers("PixelSpacing")] for frame in frames])
+    if not np.allclose(grids, grids[0], rtol=1e-4):
+        raise LsrError(
+            "The slices of this series differ in matrix or pixel size. Put each part in a folder of its own."
+        )
+
+
+def _generated(frames: Sequence[Frame], maps: Sequence[Frame]) -> np.ndarray | None:
+    """The map of an earlier run, from each slice's private block or from the series that release 0.1 wrote for it."""
+    generated = None
+    old_maps = {frame.path: frame for frame in maps}
+    for place, frame in enumerate(frames):
+        try:
+            packed = frame.header.get_private_item(MAP_GROUP, MAP_ELEMENT, MAP_CREATOR).value
+            shares = unsqueeze(packed, frame.shape)
+        except (KeyError, ValueError, TypeError):  # Another program may have resampled the slice, and kept the block.
+            beside = old_maps.get(frame.path.parent / "generated" / frame.path.name)
+            if not beside or beside.shape != frame.shape:
+                continue
+            shares = stored_values(beside.file)[0]
+        if generated is None:
+            generated = np.zeros((len(frames), *frame.shape), np.uint8)
+        generated[place] = shares
+    return generated
 
 
 def _fields(frame: Frame) -> StatedFields:
@@ -59,35 +138,15 @@ def _fields(frame: Frame) -> StatedFields:
     )
 
 
-def _one_grid(frames: Sequence[Frame]) -> list[Frame]:
-    """The slices, without the single picture at another angle that scanners add to show where they lie."""
-    axes = np.array([frame.numbers("ImageOrientationPatient") for frame in frames])
-    parallel = abs(axes - np.median(axes, axis=0)).max(axis=1) < 1e-3
-    if (~parallel).sum() > min(2, parallel.sum() - 1):
-        raise LsrError("The slices of this series are not parallel. Put one stack of slices in a folder of its own.")
-    kept = [frame for frame, keep in zip(frames, parallel, strict=True) if keep]
-    grids = np.array([[*frame.shape, *frame.numbers("PixelSpacing")] for frame in kept])
-    if not np.allclose(grids, grids[0], rtol=1e-4):
-        raise LsrError(
-            "The slices of this series differ in matrix or pixel size. Put each part in a folder of its own."
-        )
-    return kept
-
-
 def _geometry(frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """The slices' order, the affine from the first to the last, and how far each slice lies from it."""
     first = frames[0]
     right, down = first.numbers("ImageOrientationPatient").reshape(2, 3)
-    normal = np.cross(right, down)
+    normal = first.normal
     positions = np.array([frame.numbers("ImagePositionPatient") for frame in frames])
     order = np.argsort(positions @ normal)
     positions = positions[order]
-    if repeats := int((np.diff(positions @ normal) < SAME_PLACE_MM).sum()):
-        raise LsrError(
-            f"{repeats} of the {len(frames)} slices repeat another's position, as in 4D, perfusion or multi-phase CT. "
-            "Put one phase in a folder of its own."
-        )
-    step = normal * (abs(float(first.get("SliceThickness", 1))) or 1)
+    step = normal * (abs(first.number("SliceThickness", 1)) or 1)
     if len(frames) > 1:
         span = positions[-1] - positions[0]
         straight = normal * (span @ normal) / (normal @ normal)
@@ -104,17 +163,18 @@ def _voxels(frames: Sequence[Frame]) -> np.ndarray:
     """Rescaled values: int16 if that holds them all, else int32 or float32."""
     voxels = np.empty((len(frames), *frames[0].shape), np.int16)
     fill = None
-    by_file: dict[Path, list[tuple[int, Frame]]] = {}
+    by_file: dict[File, list[tuple[int, Frame]]] = {}
     for place, frame in enumerate(frames):
-        by_file.setdefault(frame.path, []).append((place, frame))
-    for path, entries in by_file.items():
-        stored = stored_values(path)
+        by_file.setdefault(frame.file, []).append((place, frame))
+    for file, entries in by_file.items():
+        stored = stored_values(file)
         for place, frame in entries:
             slope, intercept = frame.rescale
             values = stored[frame.index] * np.float32(slope) + np.float32(intercept)
-            if (own := _padding(frame, stored[frame.index], values)) is not None:
-                fill = fill or (own if own < DARKEST_AIR_HU else DARK_PADDING_HU)
-                values[values == own] = fill
+            if (padding := _padding(frame, stored[frame.index], values)) is not None:
+                darkest = float(values[padding].min())
+                fill = fill or (darkest if darkest < DARKEST_AIR_HU else DARK_PADDING_HU)
+                values[padding] = fill
             for dtype in (voxels.dtype, np.int32, np.float32):
                 if (values.astype(dtype) == values).all() or dtype is np.float32:
                     voxels = voxels.astype(dtype, copy=False)
@@ -123,12 +183,17 @@ def _voxels(frames: Sequence[Frame]) -> np.ndarray:
     return voxels
 
 
-def _padding(frame: Frame, stored: np.ndarray, values: np.ndarray) -> float | None:
-    """The rescaled padding value, if the corner holds it and it is no value of air or tissue.
+def _padding(frame: Frame, stored: np.ndarray, values: np.ndarray) -> np.ndarray | None:
+    """Where a slice holds the padding that it declares: a value, or a range up to `PixelPaddingRangeLimit`.
 
     The series gets one padding value whatever each slice's rescale, and a dark one, since a bright one reads as metal.
+    Values of air or tissue are never padding, and none is unless it reaches a corner.
     """
     declared = frame.get("PixelPaddingValue")
-    if not isinstance(declared, int) or (int(stored[0, 0]) - declared) % 2**16:  # Its sign is often declared wrongly.
+    limit = frame.get("PixelPaddingRangeLimit", declared)
+    if not (isinstance(declared, int) and isinstance(limit, int)):
         return None
-    return None if DARKEST_AIR_HU <= values[0, 0] <= BRIGHT_PADDING_HU else float(values[0, 0])
+    ends = (np.array([declared, limit]) % 2**16).astype(np.uint16)  # Their sign is often declared wrongly.
+    low, high = np.sort(ends.view(np.int16) if stored.dtype.kind == "i" else ends)
+    padding = (stored >= low) & (stored <= high) & ((values < DARKEST_AIR_HU) | (values > BRIGHT_PADDING_HU))
+    return padding if padding[:: len(padding) - 1 or 1, [0, -1]].any() else None

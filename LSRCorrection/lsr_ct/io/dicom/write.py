@@ -1,141 +1,191 @@
-"""Write a result as a derived CT series."""
+"""Write a result as a derived CT series, with an RT Structure Set on it."""
 
 from __future__ import annotations
 
-import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydicom import Dataset, uid
 
+from ...errors import LsrError
 from ...record import Record
 from ...result import Result
 from ...volume.hounsfield import DARKEST_AIR_HU
 from ...volume.scale import find_fill
 from ...volume.volume import Volume
-from ..atomic import atomic_path
-from ..outputs import MAP_FOLDER, SLICE_NAME
-from .frames import Frame
+from ..atomic import PathLike, atomic_path
+from ..outputs import SLICE_NAME, SOFTWARE_NAME, STRUCTURES_NAME
+from ..provenance import WHOLLY_GENERATED, StoredVolume, generated_statement, squeeze
+from .attributes import Copier, code, decimals, item
+from .frames import HU_TYPES, Frame
 from .pixels import save
-from .privacy import description, quietly
+from .privacy import quietly
+from .read import MAP_CREATOR, MAP_ELEMENT, MAP_GROUP
+from .structures import structure_set
 
-PATIENT_GROUPS = (0x0010, 0x0012)
-# Copied from the source slice. The first must be present even if empty; the others are left out if it lacks them.
-ALWAYS_COPIED = """PatientName PatientID PatientBirthDate PatientSex StudyDate StudyTime StudyID AccessionNumber
-    ReferringPhysicianName Manufacturer PatientPosition PositionReferenceIndicator SliceThickness KVP
-    AcquisitionNumber""".split()  # noqa: SIM905
-COPIED = """StudyInstanceUID FrameOfReferenceUID StudyDescription InstitutionName StationName ManufacturerModelName
-    DeviceSerialNumber BodyPartExamined Laterality ProtocolName AcquisitionDate AcquisitionTime ContrastBolusAgent
-    GantryDetectorTilt TableHeight ConvolutionKernel DataCollectionDiameter XRayTubeCurrent Exposure ExposureTime
-    LossyImageCompression LossyImageCompressionRatio LossyImageCompressionMethod
-    LongitudinalTemporalInformationModified""".split()  # noqa: SIM905
+DESCRIPTION_LETTERS = 64
+TITLES = ("LSR processed, not for diagnosis: ", "LSR, not for diagnosis: ", "LSR ")  # The longest that fits is taken.
+LOSSY_SYNTAXES = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless)
+SERIES_OFFSET, STRUCTURES_OFFSET = 1000, 2000  # from the source's series number
 
 
-def write_series(result: Result, sources: Sequence[Frame], folder: str | os.PathLike[str]) -> None:
-    """Write the corrected series, and below it the map of generated voxels if the field was extended.
+def write_series(result: Result, source: StoredVolume, folder: PathLike) -> list[str]:
+    """Write the corrected series and its structure set. Returns notes for the user.
 
     Args:
-        result: A correction of the volume that `sources` make up.
-        sources: The input's slices, which give the patient, the study and the references.
+        result: A correction of `source`. Its slices may be in either order.
+        source: Gives the patient, the study and the acquisition.
         folder: Appears complete or not at all.
     """
-    record = result.record
+    volume, record = result.volume, result.record
     with quietly(), atomic_path(folder) as partial:
-        first = sources[0]
-        corrected = _series(first, record, 1000, f"LSR processed, not for diagnosis: {description(first.header)}")
-        corrected.ImageType = ["DERIVED", "SECONDARY", "AXIAL"]
-        corrected.RescaleType = "HU" if record.settings.air is None else "US"
-        corrected.WindowCenter, corrected.WindowWidth = first.get("WindowCenter", 40), first.get("WindowWidth", 400)
-        _write_slices(result.volume, corrected, sources, partial)
-        wider = result.volume.voxels.shape != (len(sources), *first.shape)
-        if wider or any(entry.task == "truncation" for entry in record.slices):
-            shares = _series(first, record, 2000, "LSR map: % generated, not a CT, not for diagnosis")
-            shares.ImageType = ["DERIVED", "SECONDARY", "AXIAL", "LSR_GENERATED"]
-            shares.RescaleType, shares.WindowCenter, shares.WindowWidth = "PCT", 50, 100
-            _write_slices(result.generated, shares, sources, partial / MAP_FOLDER)
-
-
-def _series(source: Frame, record: Record, number: int, title: str) -> Dataset:
-    """What all slices of a new series share."""
-    series, now = Dataset(), datetime.now()
-    series.SpecificCharacterSet = source.get("SpecificCharacterSet", "ISO_IR 100")
-    for element in source.header:
-        if element.tag.group in PATIENT_GROUPS and element.tag.element:
-            series.add(element)
-    series.decode()
-    series.remove_private_tags()
-    series.Modality = "CT"
-    series.StudyInstanceUID, series.FrameOfReferenceUID = uid.generate_uid(None), uid.generate_uid(None)  # If missing.
-    series.SeriesInstanceUID = uid.generate_uid(None)
-    series.SeriesNumber = number + int(source.get("SeriesNumber", 0)) % 10**9
-    series.SeriesDescription = title.rstrip(": ").encode()[:64].decode(errors="ignore")
-    series.SeriesDate = series.ContentDate = series.InstanceCreationDate = now.strftime("%Y%m%d")
-    series.SeriesTime = series.ContentTime = series.InstanceCreationTime = now.strftime("%H%M%S")
-    series.DerivationDescription = _derivation(record)
-    series.ContributingEquipmentSequence = [
-        _item(
-            PurposeOfReferenceCodeSequence=_code("109102", "Processing Equipment"),
-            Manufacturer="LSR",
-            ManufacturerModelName="lsr-ct",
-            SoftwareVersions=record.engine_version,
+        partial.mkdir()
+        frames, positions = _match_slices(volume, source.frames)
+        copier = Copier(frames[0])
+        study = _new_objects(copier.study(frames[0]))
+        number = abs(int(frames[0].number("SeriesNumber", 0))) % 10**9
+        series = _series(frames[0], record, generated_statement(result, source))
+        series.SeriesNumber = number + SERIES_OFFSET
+        axes = volume.affine[:3, :2] / volume.spacing[:2]
+        series.ImageOrientationPatient = decimals(axes.T.ravel())
+        series.PixelSpacing = decimals(volume.spacing[1::-1])
+        padding = find_fill(volume.voxels, below=DARKEST_AIR_HU)
+        extended = volume.voxels.shape[1:] != frames[0].shape or (
+            record.settings.truncation and result.generated.voxels.max() >= WHOLLY_GENERATED
         )
-    ]
-    series.SamplesPerPixel, series.PhotometricInterpretation = 1, "MONOCHROME2"
-    series.BitsAllocated, series.BitsStored, series.HighBit = 16, 16, 15
-    return series
+        images = []
+        for index, (frame, position) in enumerate(zip(frames, positions, strict=True)):
+            image = copier.image(frame)
+            image.update(study)
+            image.update(series)
+            image.InstanceNumber = index + 1
+            image.ImagePositionPatient = decimals(position)
+            _describe(image, frame, record)
+            if extended:
+                _widen_field(image, volume)
+            _add_pixels(image, volume.voxels[index], frame, padding)
+            if (generated := result.generated.voxels[index]).any():
+                image.private_block(MAP_GROUP, MAP_CREATOR, create=True).add_new(MAP_ELEMENT, "OB", squeeze(generated))
+            save(image, partial / SLICE_NAME.format(index + 1), uid.CTImageStorage)
+            images.append(image.SOPInstanceUID)
+        if structures := structure_set(result, positions, study, series.SeriesInstanceUID, images):
+            structures.SeriesNumber = number + STRUCTURES_OFFSET
+            (partial / STRUCTURES_NAME).parent.mkdir()
+            # Only the implicit syntax has room for a long contour, and every planning system reads it.
+            save(structures, partial / STRUCTURES_NAME, uid.RTStructureSetStorage, uid.ImplicitVRLittleEndian)
+    malformed = ", ".join(sorted(copier.malformed))
+    return [f"The new series leaves out what is malformed in its source: {malformed}."] if malformed else []
 
 
-def _derivation(record: Record) -> str:
-    tasks = [task for task in ("metal", "truncation") if getattr(record.settings, task)]
+def _match_slices(volume: Volume, frames: Sequence[Frame]) -> tuple[Sequence[Frame], np.ndarray]:
+    """The source of each slice of a result, and the slice's position: its source's, moved to the new grid's corner."""
+    ends = volume.affine[:3, 3] + np.outer([0, len(volume.voxels) - 1], volume.affine[:3, 2])
+    normal = frames[0].normal
+    if volume.affine[:3, 2] @ normal < 0:
+        frames = frames[::-1]
+    positions = np.array([frame.numbers("ImagePositionPatient") for frame in frames])
+    shifts = ends - positions[[0, -1]]
+    tolerance_mm = volume.spacing.min() / 2
+    coplanar = abs(normal @ volume.affine[:3, :2] / volume.spacing[:2]).max() < 0.01
+    in_place = abs(shifts @ normal).max() < tolerance_mm and np.linalg.norm(shifts[1] - shifts[0]) < tolerance_mm
+    if len(frames) != len(volume.voxels) or not (coplanar and in_place):
+        raise LsrError(
+            "The result does not lie on the slices of this DICOM series. Give the series that was corrected."
+        )
+    return frames, positions + shifts[0]
+
+
+def _new_objects(study: Dataset) -> Dataset:
+    """What the series and its structure set share: the study, and the time of writing in the study's time zone."""
+    for keyword in ("StudyInstanceUID", "FrameOfReferenceUID"):
+        setattr(study, keyword, study.get(keyword) or uid.generate_uid(None))
+    now = datetime.now()
+    with suppress(ValueError):
+        now = datetime.now(datetime.strptime(str(study.get("TimezoneOffsetFromUTC")).strip(), "%z").tzinfo)
+    study.SeriesDate = study.InstanceCreationDate = now.strftime("%Y%m%d")
+    study.SeriesTime = study.InstanceCreationTime = now.strftime("%H%M%S")
+    return study
+
+
+def _series(source: Frame, record: Record, statement: str) -> Dataset:
+    """What all slices of the new series share."""
+    described = "".join(c if c.isprintable() and c != "\\" else " " for c in _text(source.get("SeriesDescription", "")))
+    described = re.sub(f"^({'|'.join(title.rstrip(': ') for title in TITLES)})(:? |$)", "", described.strip())
+    title = next((title for title in TITLES if len(title + described) <= DESCRIPTION_LETTERS), TITLES[-1])
+    room = DESCRIPTION_LETTERS - len(title)
+    fitted = described if len(described) <= room else f"{described[: room // 2 - 2]}..{described[-room // 2 :]}"
+
+    tasks = " and ".join(task for task in ("metal", "truncation") if getattr(record.settings, task))
     methods = ", ".join(sorted({entry.method for entry in record.slices})) or "none needed"
-    return (
-        f"Correction of {' and '.join(tasks)} artifacts by LSR {record.engine_version} (method: {methods}). "
-        + "Anatomy outside the measured field is generated. " * record.settings.truncation
-        + "Research software, not for diagnosis."
+    sentences = [
+        f"Correction of {tasks} artifacts by LSR {record.engine_version} (method: {methods}).",
+        statement,
+        "Research software, not for diagnosis.",
+        f"Source series: {described}" if fitted != described else "",
+    ]
+    return item(
+        Modality="CT",
+        SeriesInstanceUID=uid.generate_uid(None),
+        SeriesDescription=title + fitted if described else title.rstrip(": "),
+        DerivationDescription=" ".join(filter(None, sentences))[:1024],
+        SamplesPerPixel=1,
+        PhotometricInterpretation="MONOCHROME2",
+        BitsAllocated=16,
+        BitsStored=16,
+        HighBit=15,
     )
 
 
-def _write_slices(volume: Volume, series: Dataset, sources: Sequence[Frame], folder: Path) -> None:
-    folder.mkdir()
-    axes = volume.affine[:3, :3] / volume.spacing
-    normal = np.cross(axes[:, 0], axes[:, 1])
-    positions = volume.affine[:3, 3] + np.outer(np.arange(len(volume.voxels)), volume.affine[:3, 2])
-    if volume.slice_shifts is not None:
-        positions += volume.slice_shifts
-    heights = np.array([source.numbers("ImagePositionPatient") @ normal for source in sources])
-    padding = find_fill(volume.voxels, below=DARKEST_AIR_HU)
-    for index, (values, position) in enumerate(zip(volume.voxels, positions, strict=True)):
-        source = sources[int(abs(heights - position @ normal).argmin())]
-        image = Dataset()
-        image.update(series)
-        _copy_attributes(source, image)
-        image.InstanceNumber = index + 1
-        image.ImagePositionPatient = _decimals(position)
-        image.ImageOrientationPatient = _decimals(axes[:, :2].T.ravel())
-        image.PixelSpacing = _decimals(volume.spacing[1::-1])
-        image.SliceLocation = _decimals([position @ normal])
-        _add_pixels(image, values, source, padding)
-        save(image, folder / SLICE_NAME.format(index + 1), uid.CTImageStorage)
+def _text(value: Any) -> str:
+    """pydicom takes a backslash in a text for the boundary between two values."""
+    return value if isinstance(value, str) else " ".join(map(str, value))
 
 
-def _copy_attributes(source: Frame, image: Dataset) -> None:
-    for keyword in (*ALWAYS_COPIED, *COPIED):
-        if (value := source.get(keyword)) is not None or keyword in ALWAYS_COPIED:
-            setattr(image, keyword, value)
-    if "Laterality" in source.header or "BodyPartExamined" not in image:
-        image.setdefault("Laterality", None)  # Required unless the body part is known to be unpaired.
-    if kind := source.get("SOPClassUID"):
-        reference = _item(
-            ReferencedSOPClassUID=kind,
+def _describe(image: Dataset, source: Frame, record: Record) -> None:
+    """Mark a slice as derived from its source, and keep what the source says of its kind."""
+    kinds = source.image_type[2:]
+    if source.groups:  # An enhanced file's third and fourth values come from other lists.
+        kinds = ["AXIAL", *kinds[2:]]
+    image.ImageType = ["DERIVED", "SECONDARY", *(kinds or ["AXIAL"])]
+    image.ContentDate, image.ContentTime = image.SeriesDate, image.SeriesTime
+    if record.settings.air is not None and (record.settings.air, record.settings.water) != (-1000, 0):
+        image.RescaleType = "US"
+    elif not image.get("RescaleType"):
+        image.RescaleType = "HU"
+    if not (image.get("WindowCenter") is not None and image.get("WindowWidth")):
+        image.WindowCenter, image.WindowWidth = 40, 400
+    if image.get("SliceLocation") is None:
+        image.SliceLocation = decimals([source.numbers("ImagePositionPatient") @ source.normal])
+    if source.header.file_meta.get("TransferSyntaxUID") in LOSSY_SYNTAXES:
+        image.LossyImageCompression = "01"
+    software = item(
+        PurposeOfReferenceCodeSequence=code("109102", "Processing Equipment"),
+        Manufacturer="LSR",
+        ManufacturerModelName=SOFTWARE_NAME,
+        SoftwareVersions=record.engine_version,
+    )
+    image.ContributingEquipmentSequence = [*image.get("ContributingEquipmentSequence", ()), software]
+    if source.get("SOPClassUID") and source.get("SOPInstanceUID"):
+        reference = item(
+            ReferencedSOPClassUID=source.get("SOPClassUID"),
             ReferencedSOPInstanceUID=source.get("SOPInstanceUID"),
-            PurposeOfReferenceCodeSequence=_code("121322", "Source image for image processing operation"),
+            PurposeOfReferenceCodeSequence=code("121322", "Source image for image processing operation"),
         )
         if source.groups:
             reference.ReferencedFrameNumber = source.index + 1
         image.SourceImageSequence = [reference]
+
+
+def _widen_field(image: Dataset, volume: Volume) -> None:
+    """As scanners do for an extended field: the data collection diameter stays, and the reconstruction's grows."""
+    for keyword in ("ReconstructionTargetCenterPatient", "ReconstructionFieldOfView", "ReconstructionPixelSpacing"):
+        image.pop(keyword, None)
+    if "ReconstructionDiameter" in image:
+        image.ReconstructionDiameter = decimals([max(volume.spacing[:2] * volume.voxels.shape[:0:-1])])
 
 
 def _add_pixels(image: Dataset, values: np.ndarray, source: Frame, padding: float | None) -> None:
@@ -143,7 +193,10 @@ def _add_pixels(image: Dataset, values: np.ndarray, source: Frame, padding: floa
     plain = np.can_cast(values.dtype, np.int16)
     slope, intercept = (1.0, 0.0) if plain else source.rescale
     signed = plain or source.get("PixelRepresentation") == 1
+    if not signed and values.min() < intercept - slope / 2 and values.max() <= intercept + slope * (2**15 - 1):
+        signed = True  # Padding, or air around a scan that had none, lies below what the source could store.
     limits = np.iinfo("<i2" if signed else "<u2")
+    integer = "SS" if signed else "US"
 
     def stored(grey: Any) -> np.ndarray:
         return np.asarray(
@@ -152,23 +205,18 @@ def _add_pixels(image: Dataset, values: np.ndarray, source: Frame, padding: floa
 
     image.Rows, image.Columns = values.shape
     image.PixelRepresentation = int(signed)
-    image.RescaleSlope, image.RescaleIntercept = _decimals([slope, intercept])
+    image.RescaleSlope, image.RescaleIntercept = decimals([slope, intercept])
     if padding is not None:
-        image.add_new("PixelPaddingValue", "SS" if signed else "US", int(stored(padding)))
+        image.add_new("PixelPaddingValue", integer, int(stored(padding)))
+    if source.get("RealWorldValueMappingSequence") and HU_TYPES.match(image.RescaleType):
+        mapping = item(
+            LUTLabel="HU",
+            LUTExplanation="Hounsfield units",
+            MeasurementUnitsCodeSequence=code("[hnsf'U]", "Hounsfield unit", "UCUM"),
+            RealWorldValueSlope=slope,
+            RealWorldValueIntercept=intercept,
+        )
+        mapping.add_new("RealWorldValueFirstValueMapped", integer, int(limits.min))
+        mapping.add_new("RealWorldValueLastValueMapped", integer, int(limits.max))
+        image.RealWorldValueMappingSequence = [mapping]
     image.add_new("PixelData", "OW", stored(values).tobytes())
-
-
-def _decimals(numbers: Sequence[float] | np.ndarray) -> list[str]:
-    """DICOM allows a decimal 16 characters."""
-    return [f"{round(float(number), 9) + 0:.10g}" for number in numbers]
-
-
-def _code(value: str, meaning: str) -> list[Dataset]:
-    return [_item(CodeValue=value, CodingSchemeDesignator="DCM", CodeMeaning=meaning)]
-
-
-def _item(**attributes: Any) -> Dataset:
-    item = Dataset()
-    for keyword, value in attributes.items():
-        setattr(item, keyword, value)
-    return item
