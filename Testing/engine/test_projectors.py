@@ -27,7 +27,6 @@ SCANS = {
     "curved": Rays(beam="fan-curved", angles=even_angles(240, 360), **FAN, offset_mm=0.8),
     "curved, short": Rays(beam="fan-curved", angles=even_angles(180, 250), **FAN),
 }
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 
 
 @pytest.fixture(params=["torch", "astra"])
@@ -37,7 +36,6 @@ def backend(request):
     return request.param
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", SCANS)
 def test_projection_and_reconstruction_match_analytic_ellipses(name, backend, device):
     projector, image, exact = (
@@ -129,3 +127,11 @@ def test_the_trace_holds_every_ray_through_the_metal_and_few_others(name, backen
 def test_a_fan_needs_its_distances():
     with pytest.raises(LsrError, match="source_to_centre_mm"):
         Rays(beam="fan-flat", angles=(0.0,), bins=4, bin_mm=1)
+
+
+def test_astra_refuses_oblong_pixels_but_not_rounded_ones():
+    pytest.importorskip("astra")
+    rays = Rays.parallel(8, 32, 1.0)
+    with pytest.raises(LsrError, match="square pixels"):
+        make_projector(Grid((16, 16), (1.0, 1.2)), rays, "astra")
+    assert make_projector(Grid((16, 16), (1.0, 1.00005)), rays, "astra").project(torch.ones(1, 16, 16)).max() > 15

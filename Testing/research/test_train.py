@@ -1,10 +1,12 @@
 import csv
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -202,3 +204,25 @@ def test_a_newer_or_damaged_checkpoint_is_refused_until_a_restart(scans, tmp_pat
         train(run, ALONE)
     train(dataclasses.replace(run, restart=True), ALONE)
     assert run.model.exists()
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path, capsys):
+    """Release 0.1.0 wrote it at step 5 of this run."""
+    widths = {"latent_channels": (2, 2), "decoder_widths": (4, 4, 4), "encoder_widths": (4, 4, 4)}
+    recipe = dataclasses.replace(TINY, architecture=dataclasses.replace(TINY.architecture, **widths), steps=6, batch=2)
+    run = Run(scans=write_patients(tmp_path / "scans", 2), model=tmp_path / "m.safetensors", recipe=recipe)
+    run.folder.mkdir()
+    stored = Path(__file__).with_name("checkpoint-1.safetensors")
+    shutil.copy(stored, run.folder / "checkpoint.safetensors")
+    old = load_file(stored)
+    train(run, ALONE)
+    assert "Resuming at step 5 of 6" in capsys.readouterr().out
+    new = load_file(run.folder / "checkpoint.safetensors")
+    assert new.keys() == old.keys()
+    for name in (name.removeprefix("weight.") for name in new if name.startswith("weight.")):
+        assert new[f"step.{name}"] == 6
+        assert (new[f"exp_avg_sq.{name}"] >= 0.989 * old[f"exp_avg_sq.{name}"]).all()
+        torch.testing.assert_close(
+            new[f"weight.{name}"], old[f"weight.{name}"], atol=3 * recipe.rate_at(5, 6), rtol=0.01
+        )
+        torch.testing.assert_close(new[f"average.{name}"], old[f"average.{name}"].lerp(new[f"weight.{name}"], 9 / 15))

@@ -1,20 +1,28 @@
 """Projection by the ASTRA Toolbox, which is an optional extra because it is GPL and has no macOS wheel."""
 
+import math
+
 import astra
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..errors import LsrError
 from .geometry import Grid, Rays
 from .projector import ParallelProjector
 from .rebinning import RebinningProjector
+
+SQUARE = 1e-4  # Sides that differ by less are a header's rounding: a twentieth of a pixel across a slice.
 
 
 class _Operator:
     """One of ASTRA's 2D projectors. Its CUDA back projection only approximates the adjoint."""
 
     def __init__(self, grid: Grid, rays: Rays, device: torch.device) -> None:
-        height, width = grid.size_mm
+        if not math.isclose(*grid.pixel_mm, rel_tol=SQUARE):
+            size = " x ".join(f"{mm:.6g}" for mm in grid.pixel_mm)
+            raise LsrError(f"ASTRA needs square pixels, and these are {size} mm. Use the torch projector.")
+        height, width = (count * grid.pixel_mm[0] for count in grid.shape)
         volume = astra.create_vol_geom(*grid.shape, -width / 2, width / 2, -height / 2, height / 2)
         detector = rays.bin_mm, rays.bins, np.array(rays.angles)
         if rays.is_fan:

@@ -23,6 +23,15 @@ _MARGIN = TAPS // 2
 _TABLE_STEPS = 1 << 14
 
 
+def _inverse_real_fft(spectrum: Tensor, length: int, norm: str) -> Tensor:
+    """`irfft` of an even length, after making the zero-frequency and the Nyquist term real, in place.
+
+    The CPU ignores their imaginary parts. cuFFT reads them at some lengths, which shifts a slice by over 100 HU.
+    """
+    torch.view_as_real(spectrum)[..., :: length // 2, 1] = 0
+    return torch.fft.irfft(spectrum, length, norm=norm)
+
+
 class _Axis:
     """One axis of the image, padded so that pixel `count // 2` lies in the middle of the FFT."""
 
@@ -98,7 +107,7 @@ class FourierProjector(ParallelProjector):
         lines = torch.view_as_complex(self._gridding.apply(table).view(*self._phase.shape, count, 2))
         lines = lines.permute(2, 0, 1).contiguous()
         torch.view_as_real(lines)[..., 1].mul_(self._mirrored[..., 1])
-        return torch.fft.irfft(lines.mul_(self._phase), self._period)[..., : self.rays.bins]
+        return _inverse_real_fft(lines.mul_(self._phase), self._period, "backward")[..., : self.rays.bins]
 
     def _adjoint(self, sinograms: Tensor) -> Tensor:
         count, down, right = len(sinograms), self._down, self._right
@@ -114,5 +123,5 @@ class FourierProjector(ParallelProjector):
         half[:, 1 : 1 + _MARGIN] += wide[:, :_MARGIN].flip(1).conj()
         half[:, -1 - _MARGIN : -1] += wide[:, -_MARGIN:].flip(1).conj()
         half[:, :: half.shape[1] - 1] *= 2
-        padded = torch.fft.irfft(half.transpose(1, 2).contiguous(), right.length, norm="forward")
+        padded = _inverse_real_fft(half.transpose(1, 2).contiguous(), right.length, "forward")
         return padded[..., right.pixels] * self._compensation

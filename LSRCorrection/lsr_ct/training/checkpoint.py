@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from ..errors import LsrError
@@ -23,8 +23,9 @@ def save_checkpoint(
 ) -> None:
     """`run` holds whatever must stay the same for the run to resume."""
     stored = {"version": CHECKPOINT_VERSION, "run": run, "step": step, "history": history}
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
     with atomic_path(path) as partial:
-        save_file({name: t.cpu().contiguous() for name, t in state.items()}, partial, {"lsr": json.dumps(stored)})
+        partial.write_bytes(save(tensors, {"lsr": json.dumps(stored)}))  # `save_file` lets only the owner read it.
 
 
 def check_checkpoint(path: Path, run: Mapping[str, Any]) -> tuple[int, list[dict[str, float]]]:

@@ -25,7 +25,9 @@ def loss(network: Network, examples: Examples, clean: Tensor, recipe: Recipe) ->
         clean: For each slice, 1 if it is undamaged and 0 if not.
     """
     image, raw, coverage, target, weight = (part[:, None] for part in examples)
-    with torch.autocast("cuda", torch.float16, enabled=image.is_cuda):
+    # bfloat16 has the range of float32, so gradients need no scaling. Cards before Ampere lack it.
+    has_bfloat16 = image.is_cuda and torch.cuda.get_device_capability(image.device) >= (8, 0)
+    with torch.autocast("cuda", torch.bfloat16, enabled=has_bfloat16):
         decoded, _, divergence = network.encode(image, raw, coverage, clean.view(-1, 1, 1, 1))
     miss = (decoded.float() - target) * weight
     offsets = functional.avg_pool2d(miss, max(1, round(OFFSET_MM / recipe.architecture.pixel_mm)))

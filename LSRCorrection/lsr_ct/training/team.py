@@ -56,7 +56,8 @@ def join_team(device: torch.device) -> Iterator[Team]:
     if device.type == "cuda":
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    nccl = device.type == "cuda" and distributed.is_nccl_available()  # Windows has only Gloo.
+    distributed.init_process_group("nccl" if nccl else "gloo", timeout=PATIENCE)
     try:
         yield Team(device, distributed.get_rank(), local_rank, distributed.get_world_size())
         distributed.barrier()  # torch 2.2 can deadlock if the group ends while its threads still hold our tensors
