@@ -247,7 +247,7 @@ def _volume(scan: Scan, spacing_mm: Spacing | None) -> Volume:
 
 def _spacing(spacing_mm: Any) -> Spacing:
     steps = list(spacing_mm) if np.iterable(spacing_mm) else []
-    if len(steps) != 3 or not all(isinstance(step, Real) and step > 0 for step in steps):
+    if len(steps) != 3 or not all(isinstance(step, Real) and float(step) > 0 for step in steps):
         raise LsrError("The voxel size is missing or wrong. Give spacing_mm as (column, row, slice), each above 0.")
     return float(steps[0]), float(steps[1]), float(steps[2])
 

@@ -78,6 +78,7 @@ def test_a_mixed_cohort(folder, in_process, capsys):
     write_slices(slices_of(body(metal=True)), folder / "in/é/ct")
     write_slices(slices_of(body(), 3) + slices_of(body(), 4), folder / "in/é/two")
     write_slices(slices_of(body(), AcquisitionNumber=1) + slices_of(body(), AcquisitionNumber=2), folder / "4d")
+    write_slices(slices_of(body(), 5, positions=[(0, 0, z) for z in (0, 3, 6, 90)]), folder / "in/gap")
     shutil.make_archive("in/4d", "zip", "4d")
     assert lsr(QUICK) == 1
     assert table() == {
@@ -85,6 +86,7 @@ def test_a_mixed_cohort(folder, in_process, capsys):
         "4d.zip/phase-2": "unchanged",
         "a.nrrd": "corrected",
         "b.nrrd": "failed",
+        "gap": "unchanged",
         "site/clean.nii.gz": "unchanged",
         "é/ct": "corrected",
         "é/two/series-3": "unchanged",

@@ -165,7 +165,7 @@ def test_sinogram(folder, capsys):
         ("metal in.nrrd out.nrrd --generated out.nrrd", "overlap"),
         ("metal in.nrrd out.nrrd --record old.nrrd --force", "End it with .json"),
         ("metal in.nrrd old.nrrd/out.nrrd", "Cannot write"),
-        (f"metal in.nrrd {'x' * 300}.nrrd", "too long"),
+        (f"metal in.nrrd {'x' * 300}.nrrd", "Cannot write"),
         ("metal dicom out.nrd", "Cannot tell a format"),
         ("metal in.nrrd out", "DICOM is written only from DICOM"),
         ("metal in.nrrd out.nrrd --air 0", "Give both"),
@@ -218,6 +218,7 @@ def test_lack_of_memory_takes_one_line(monkeypatch, capsys, error, advice):
     assert "ran out of memory" in said and advice in said
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a process cannot send itself these signals there")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_writing_leaves_the_old_output(folder, number):
     volume_file("out.nrrd", body(seed=1))

@@ -202,6 +202,8 @@ def test_the_description_keeps_its_end(tmp_path, description, expected):
         ("ReconstructionDiameter", "DS", b"NaN "),
         ("XRayTubeCurrent", "IS", b"high"),
         ("SeriesNumber", "IS", b"2a"),
+        ("WindowWidth", "LO", b"wide"),
+        ("ContributingEquipmentSequence", "LO", b"none"),
         ("CTDIvol", "FD", b"12"),
         ("TimezoneOffsetFromUTC", "SH", b"CET "),
     ],

@@ -201,6 +201,14 @@ def test_other_units_become_millimetres(tmp_path, name, line, factor):
             read_volume(path)
 
 
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r"])
+def test_units_are_found_whatever_ends_the_lines(tmp_path, ending):
+    sitk.WriteImage(Volume(body(), OBLIQUE).to_image(), str(path := tmp_path / "a.nhdr"))
+    header = path.read_bytes().replace(b"kinds:", b'space units: "cm" "cm" "cm"\nkinds:')
+    path.write_bytes(ending.join([*header.splitlines(), b""]))
+    np.testing.assert_allclose(read_volume(path).affine[:3], OBLIQUE[:3] * 10)
+
+
 def test_nifti_in_microns(tmp_path):
     image = nibabel.Nifti1Image(body().T, np.diag([-1, -1, 1, 1]) @ OBLIQUE)
     image.header.set_xyzt_units("micron", "sec")

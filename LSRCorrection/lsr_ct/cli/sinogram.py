@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from . import options
 from .bar import progress_bar
@@ -61,7 +62,11 @@ def run(arguments: argparse.Namespace) -> None:
     outputs.check([arguments.input, arguments.geometry, arguments.measured, settings.model], None)
 
     with progress_bar("sinogram") as progress:
-        choices = {"measured": measured, "keep_sinogram": arguments.completed is not None, "progress": progress}
+        choices: dict[str, Any] = {
+            "measured": measured,
+            "keep_sinogram": arguments.completed is not None,
+            "progress": progress,
+        }
         if isinstance(geometry, ConeGeometry):
             result = correct_projections(sinogram, geometry, settings, **choices)
         else:

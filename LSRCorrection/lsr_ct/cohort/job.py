@@ -16,6 +16,7 @@ from ..pipelines.files import Inputs, correct_file
 from ..record import Record
 from ..settings import Settings
 from ..version import VERSION
+from ..volume.spacing import GapError
 from .folder import ResultFolder, digest
 
 RECORD_FILE = "record.json"
@@ -136,7 +137,10 @@ class Job:
                 record=fresh / RECORD_FILE,
             )
             inputs = Inputs(self.source.path, self.source.series, self.source.phase)
-            result = correct_file(inputs, outputs, self.settings)
+            try:
+                result = correct_file(inputs, outputs, self.settings)
+            except GapError:  # It comes before the work. A DICOM result holds both maps itself.
+                result = correct_file(inputs, replace(outputs, generated=None, metal=None), self.settings)
         return Outcome.of(result.record)
 
 

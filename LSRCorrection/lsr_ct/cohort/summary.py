@@ -33,8 +33,8 @@ def read_summary(path: Path) -> tuple[list[str], list[Row]]:
         text = ""
     for separator in ",;\t":
         try:
-            columns, *rows = [*csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True), []]
-        except csv.Error:
+            columns, *rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True))
+        except (csv.Error, ValueError):
             continue
         if set(COLUMNS) <= set(columns):
             return columns, [[*row, *[""] * (len(columns) - len(row))] for row in rows if any(row)]

@@ -47,7 +47,8 @@ def find_scans(folder: Path) -> list[Source]:
 
     Slicer's segmentations (`.seg.nrrd`) are not scans.
     """
-    sources, others = [], []
+    sources: list[Source] = []
+    others = []
     for path in files_under(folder):
         name, ending = path.relative_to(folder).as_posix(), volume_ending(path)
         try:

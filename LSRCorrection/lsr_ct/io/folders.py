@@ -61,7 +61,7 @@ def is_archive(path: Path) -> bool:
 def opened(paths: Sequence[Path]) -> Iterator[list[File]]:
     """These files, and those in these folders and archives. An archive is read in place: nothing is unpacked."""
     with ExitStack() as stack:
-        files = []
+        files: list[File] = []
         for path in paths:
             if is_archive(path):
                 try:

@@ -18,7 +18,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..errors import LsrError
-from ..volume.checks import check_memory, check_shape
+from ..volume.checks import MAX_SIDE, check_memory, check_shape
 from ..volume.volume import Volume
 from .provenance import GENERATED, MAP_LABEL, StoredVolume, damaged, pack_map, unpack_map
 
@@ -82,7 +82,9 @@ def read_itk(path: Path, layers: bool = False) -> StoredVolume:
     except RuntimeError as error:
         if "allocate" in str(error):
             raise MemoryError from error
-        raise damaged(path, _itk_reason(error)) from error
+        raise damaged(
+            path, _itk_reason(error) if _is_nrrd(path) else "its header or its voxels are unreadable"
+        ) from error
     volume = replace(volume, affine=_in_millimetres(volume.affine, header, path))
     return StoredVolume(
         volume.voxels,
@@ -140,23 +142,27 @@ def _is_nrrd(path: Path) -> bool:
 
 def _read_header(path: Path) -> _Header:
     nrrd = _is_nrrd(path)
-    fields, comments, names = {}, b"", []
-    with path.open("rb") as file:
-        while (line := file.readline()) and b"\0" not in line and (line.strip() or not nrrd):
+    fields, comments, names, size = {}, b"", [], 0
+    with path.open(encoding="latin-1", newline="") as file:  # One letter for each byte, and any ending of lines.
+        for text in file:
+            line = text.encode("latin-1")
+            size += len(line)
+            if b"\0" in line or (nrrd and not line.strip()):
+                break
             if line.startswith(b"#"):
-                comments += line
+                comments += line.rstrip() + b"\n"
                 continue
             key, _, value = line.decode(errors="surrogateescape").partition(": " if nrrd else "=")
             key, value = key.replace(" ", "").lower(), value.strip()
             fields[key] = value
             if key in ("datafile", "elementdatafile"):
                 listed = value.startswith("LIST")
-                names = os.fsdecode(file.read()).splitlines() if listed else _data_names(value, fields)
+                names = (
+                    os.fsdecode(file.read().encode("latin-1")).splitlines() if listed else _data_names(value, fields)
+                )
                 if not nrrd:
                     break
-        return _Header(
-            fields, tuple(path.parent / name.strip() for name in names if name.strip()), comments, file.tell()
-        )
+    return _Header(fields, tuple(path.parent / name.strip() for name in names if name.strip()), comments, size)
 
 
 def _data_names(value: str, fields: dict[str, str]) -> list[str]:
@@ -170,7 +176,7 @@ def _data_names(value: str, fields: dict[str, str]) -> list[str]:
     first = given[0] if given else 1
     last = given[1] if len(given) > 1 else first + slices - 1
     step = (given[2] if len(given) > 2 else (last - first) // slices) or 1
-    return [numbered[1] % number for number in range(first, last + (1 if step > 0 else -1), step)]
+    return [numbered[1] % number for number in range(first, last + (1 if step > 0 else -1), step)[:MAX_SIDE]]
 
 
 def _check_size(reader: sitk.ImageFileReader, layers: bool) -> int:

@@ -86,7 +86,7 @@ def _read(file: IO[bytes]) -> tuple[nibabel.Nifti1Header, np.ndarray]:
     voxels = proxy.get_unscaled().reshape(size, order="F").T
     if (proxy.slope, proxy.inter) != (1, 0):
         voxels = voxels * np.float32(proxy.slope) + np.float32(proxy.inter)
-    return image.header, np.require(voxels, voxels.dtype.newbyteorder("="), "CW")
+    return image.header, np.require(voxels, voxels.dtype.newbyteorder("="), ["C", "W"])
 
 
 def _affine(header: nibabel.Nifti1Header) -> np.ndarray:

@@ -60,7 +60,8 @@ def before_and_after(scan: Volume, result: Result) -> list[list[Tile]]:
     stack = stored.holding(result.volume)
     to_scan = np.linalg.solve(scan.affine, result.volume.affine)[:3]
     shape = result.volume.voxels.shape
-    indices = [stack.upright(np.broadcast_to(index, shape)) for index in np.indices(shape, sparse=True)[::-1]]
+    ranges: tuple[np.ndarray, ...] = np.indices(shape, sparse=True)
+    indices = [stack.upright(np.broadcast_to(index, shape)) for index in ranges[::-1]]
 
     def planes(where: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
         """Before and after in HU, in one plane of the upright result. Beyond the scan's grid, before is air."""
@@ -78,7 +79,7 @@ def before_and_after(scan: Volume, result: Result) -> list[list[Tile]]:
         change = sum(abs(after - before).sum(1) for before, after in axial)
         row = int(np.argmax(change)) if np.any(change) else stack.voxels.shape[1] // 2
         order = np.argsort(stack.positions_mm)
-        heights, step_mm = np.linspace(*stack.positions_mm[order[[-1, 0]]], stack.count, retstep=True)
+        heights, step_mm = np.linspace(stack.positions_mm.max(), stack.positions_mm.min(), stack.count, retstep=True)
         head_first = order[np.rint(np.interp(heights, stack.positions_mm[order], range(stack.count))).astype(int)]
         rows.append(_row(f"Coronal, row {row}", *planes((head_first, row)), (abs(step_mm), stack.grid.pixel_mm[1])))
     return rows

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageSequence
+from PIL import Image
 from PIL.TiffImagePlugin import BITSPERSAMPLE, IMAGEDESCRIPTION, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT, TiffImageFile
 
 from ..errors import LsrError
@@ -42,10 +42,10 @@ def _in_order(paths: Sequence[Path]) -> Sequence[Path]:
     """Slices share a name but for its last number, which rises evenly."""
     if len(paths) == 1:
         return paths
-    stacks: dict[tuple[Path, ...], dict[int, Path]] = {}
+    stacks: dict[Path, dict[int, Path]] = {}
     for path in paths:
         numbered = re.fullmatch(r"(.*?)(\d+)(\D*)", path.stem)
-        name = (path.parent / f"{numbered[1]}#{numbered[3]}",) if numbered else (path,)
+        name = path.parent / f"{numbered[1]}#{numbered[3]}" if numbered else path
         stacks.setdefault(name, {})[int(numbered[2]) if numbered else 0] = path
     stack = max(stacks.values(), key=len)
     if strays := set(paths) - set(stack.values()):
@@ -63,8 +63,9 @@ def _pages(path: Path) -> Iterator[np.ndarray]:
         try:
             picture = TiffImageFile(file)
             imagej = _imagej_fields(picture, path)
-            for page in ImageSequence.Iterator(picture):
-                values = _grey_values(page, path)
+            for number in range(picture.n_frames):
+                picture.seek(number)
+                values = _grey_values(picture, path)
                 if imagej.get("cf") == "0":  # ImageJ's straight-line calibration, by which it stores signed values
                     values = values * np.float32(imagej.get("c1", 1)) + np.float32(imagej.get("c0", 0))
                 yield values

@@ -13,6 +13,10 @@ from .volume import Volume
 LONGEST_GAP_MM = 10.0
 
 
+class GapError(LsrError):
+    """The slices fit no even grid."""
+
+
 def even_slices(volume: Volume) -> tuple[Volume, str | None]:
     """The same voxels on an even grid, and a note if the user should know of it.
 
@@ -27,7 +31,7 @@ def even_slices(volume: Volume) -> tuple[Volume, str | None]:
     places = np.arange(count) + along
     gaps = np.diff(places)
     if sideways > volume.spacing[:2].min() or gaps.max() > max(LONGEST_GAP_MM / step_mm, 2.1 * np.median(gaps)):
-        raise LsrError(
+        raise GapError(
             f"The slices do not form one block (gaps of up to {gaps.max() * step_mm:.3g} mm, {sideways:.2g} mm out of "
             "line), which only DICOM can store. Give a folder as the output."
         )
@@ -37,7 +41,7 @@ def even_slices(volume: Volume) -> tuple[Volume, str | None]:
         return replace(volume, slice_shifts=None), note if moved > 0.05 else None
     grid = np.linspace(0, count - 1, int(np.ceil((count - 1) / gaps.min() - 1e-3)) + 1)
     if grid.size > 20 * count:
-        raise LsrError(f"{uneven}, which only DICOM can store. Give a folder as the output.")
+        raise GapError(f"{uneven}, which only DICOM can store. Give a folder as the output.")
     nearest = np.searchsorted(places[:-1] + gaps / 2, grid)
     note = f"{uneven}; the file repeats slices to keep the scan in shape, {grid[1] * step_mm:.3g} mm apart."
     generated = None if volume.generated is None else volume.generated[nearest]

@@ -117,12 +117,11 @@ class Copier:
 
     def _copy(self, source: Frame, tags: Iterable[int], target: Dataset) -> None:
         for tag in tags:
-            if (holder := source.holder(tag)) is None:
-                continue
             try:
-                element = copy.deepcopy(holder[tag]) if holder[tag].VR == "SQ" else holder[tag]
-                self._clean(element)
-                target.add(copy.copy(element))
+                if (element := source.element(tag)) is not None:
+                    element = copy.deepcopy(element) if element.VR == "SQ" else copy.copy(element)
+                    self._clean(element)
+                    target.add(element)
             except Exception:  # pydicom has no one exception for a value that it cannot read or write
                 self.malformed.add(datadict.keyword_for_tag(tag))
 
@@ -145,7 +144,8 @@ class Copier:
 
 def item(**attributes: Any) -> Dataset:
     dataset = Dataset()
-    dataset.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
     return dataset
 
 

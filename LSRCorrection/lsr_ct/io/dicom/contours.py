@@ -28,7 +28,7 @@ def outlines(mask: np.ndarray) -> list[np.ndarray]:
     return polygons
 
 
-def enclosed(polygons: Iterable[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
+def enclosed(polygons: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     """The pixels whose centres lie inside an odd number of the polygons, so that one inside another is a hole."""
     crossings = np.zeros((shape[0], shape[1] + 1), np.int32)
     for polygon in polygons:

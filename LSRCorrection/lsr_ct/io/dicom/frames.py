@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydicom import Dataset, uid
+from pydicom import DataElement, Dataset, datadict, uid
 from pydicom.multival import MultiValue
 
 from ..folders import File
 
 CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
+NUMBER_TYPES = {"DS", "IS", "FD", "FL", "US", "SS", "UL", "SL", "US or SS"}
 NOT_SLICES = {"LOCALIZER", "SCREEN SAVE", "DOSE_INFO"}
 PLACEMENT = {"ImagePositionPatient": 3, "ImageOrientationPatient": 6, "PixelSpacing": 2}  # and their counts of numbers
 
@@ -48,17 +49,33 @@ class Frame:
     def path(self) -> Path:
         return self.file.path
 
-    def holder(self, keyword: str | int) -> Dataset | None:
-        """The part of the header that gives this slice an attribute."""
-        return next((part for part in (*self.items, *self.groups, self.header) if keyword in part), None)
+    def element(self, keyword: str | int) -> DataElement | None:
+        """This slice's attribute, in the type that the standard gives it. Raises anything if it has no such value."""
+        holder = next((part for part in (*self.items, *self.groups, self.header) if keyword in part), None)
+        if holder is None:
+            return None
+        element = holder[keyword]
+        standard = datadict.dictionary_VR(keyword)
+        if element.VR in standard:
+            return element
+        if "SQ" in (element.VR, standard):
+            raise TypeError(keyword)
+        return DataElement(element.tag, standard[:2], element.value if standard in NUMBER_TYPES else str(element.value))
 
     def get(self, keyword: str, default: Any = None) -> Any:
         """An attribute's value for this slice, or `default` if it is absent, empty or unreadable."""
-        holder = self.holder(keyword)
         try:
-            return default if holder is None or holder[keyword].is_empty else holder[keyword].value
+            element = self.element(keyword)
         except Exception:  # pydicom has no one exception for a value that it cannot convert
             return default
+        return default if element is None or element.is_empty else element.value
+
+    def states(self, keyword: str) -> bool:
+        """Whether the header gives this attribute a value, however malformed."""
+        try:
+            return (element := self.element(keyword)) is not None and not element.is_empty
+        except Exception:
+            return True
 
     def numbers(self, keyword: str) -> np.ndarray:
         """An attribute's numbers, or none if it is absent or malformed."""
@@ -74,7 +91,7 @@ class Frame:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.get("Rows", 0), self.get("Columns", 0)
+        return int(self.number("Rows", 0)), int(self.number("Columns", 0))
 
     @property
     def normal(self) -> np.ndarray:

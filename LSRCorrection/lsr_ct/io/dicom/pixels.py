@@ -33,12 +33,12 @@ def stored_values(file: File) -> np.ndarray:
         by_gdcm = syntax.is_compressed and syntax != uid.RLELossless
         values = _decode_with_gdcm(dataset, path) if by_gdcm else dataset.pixel_array
         values = values.reshape(int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
+        spare = values.dtype.itemsize * 8 - dataset.BitsStored  # Those bits may hold overlays, or lack the sign.
+        return (values << spare) >> spare if spare else values
     except (LsrError, MemoryError):
         raise
     except Exception as error:  # pydicom has no one exception for pixels that it cannot read
         raise incomplete(path) from error
-    spare = values.dtype.itemsize * 8 - dataset.BitsStored  # Bits above the stored ones may hold overlays, or no sign.
-    return (values << spare) >> spare if spare else values
 
 
 def _decode_with_gdcm(dataset: Dataset, path: Path) -> np.ndarray:

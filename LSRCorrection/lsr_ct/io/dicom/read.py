@@ -78,7 +78,7 @@ def _angle_deg(first: Frame, second: Frame) -> float:
 
 def _check_slices(frames: Sequence[Frame]) -> None:
     """Refuse slices whose values are not attenuation or not known, or that differ in their grid."""
-    rescaled = any(frame.get("RescaleIntercept") is not None for frame in frames)
+    rescale = [key for key in ("RescaleSlope", "RescaleIntercept") if any(frame.states(key) for frame in frames)]
     for frame in frames:
         if quantity := frame.quantity:
             raise LsrError(
@@ -86,13 +86,14 @@ def _check_slices(frames: Sequence[Frame]) -> None:
             )
         if frame.get("ModalityLUTSequence"):
             raise LsrError("This series maps its values through a table, which is not read. Export it as plain CT.")
-        needed = ["RescaleIntercept"] * rescaled + ["RescaleSlope"] * (frame.get("RescaleSlope") is not None)
-        for keyword in needed:
+        for keyword in rescale:
             if frame.numbers(keyword).size != 1:
                 raise LsrError(f"The slice {frame.path} has no valid {keyword}. Export the series again.")
         described = len(frame.header.PerFrameFunctionalGroupsSequence) if frame.groups else 1
         if (frame.number("NumberOfFrames", 1) or 1) != described:
             raise LsrError(f"{frame.path} does not give a position for each of its frames. Export single slices.")
+    if len({str(frame.get("PatientID")) for frame in frames if frame.get("PatientID")}) > 1:
+        raise LsrError("This series has slices of more than one patient. Put each patient in a folder of their own.")
     grids = np.array([[*frame.shape, *frame.numbers("PixelSpacing")] for frame in frames])
     if not np.allclose(grids, grids[0], rtol=1e-4):
         raise LsrError(

@@ -89,7 +89,7 @@ def _fill(contours: Sequence[np.ndarray], all_contours: Sequence[np.ndarray], sc
         raise LsrError(f"The contours in {path} lie at an angle to this scan's slices. Draw them on this scan.")
 
     mask = np.zeros(scan.voxels.shape, bool)
-    slices = np.moveaxis(mask, 2 - across, 0)
+    slices: np.ndarray = np.moveaxis(mask, 2 - across, 0)
     corners = scan.affine[:3, 3] + np.outer(np.arange(len(slices)), axes[across])
     if scan.slice_shifts is not None and across == 2:
         corners += scan.slice_shifts
