@@ -12,8 +12,9 @@ from .metal.segmentation import MetalFinder
 from .progress import Progress, silent
 from .record import Record
 from .result import Result
-from .settings import Settings
-from .truncation.field import find_field
+from .settings import TRUNCATION_METHODS, Settings
+from .truncation.extension import Extension, keep_marks, squared
+from .truncation.field import Field, cut_slices, find_field
 from .volume.stack import Stack
 from .volume.volume import Volume
 
@@ -39,50 +40,85 @@ def correct(
     began = time.perf_counter()
     if not (settings.metal or settings.truncation):
         raise LsrError("No correction is chosen. Choose metal, truncation or both.")
+    if settings.truncation:
+        _check_truncation(settings)
+    elif reference is not None:
+        raise LsrError(
+            "A reference only serves to extend the field. Choose truncation too, or leave the reference out."
+        )
     stack, record = Stack(volume, settings), Record(settings=settings)
     _check_slices(stack)
-    chosen = stack.chosen(settings.slices)
+    chosen = list(stack.chosen(settings.slices))
     field = find_field(stack, settings.fom_radius_mm, settings.fom_centre_mm)
+    cut = cut_slices(stack, field, range(stack.count)) if settings.truncation else []
+    if set(cut).isdisjoint(chosen):
+        cut = []
+    if settings.truncation or field.source == "given":
+        _report_field(record, stack, field, is_cut=bool(cut))
     result = Result(volume=volume, generated=stack.blank(np.uint8), record=record)
-    with_metal = []
+    finder, with_metal = MetalFinder(stack, settings.threshold_hu, mask, field), []
     if settings.metal:
-        finder = MetalFinder(stack, settings.threshold_hu, mask, field)
         with_metal = finder.slices(chosen)
         finder.report(record, with_metal)
         result = dataclasses.replace(result, metal=stack.blank(np.uint8))
 
-    if with_metal or settings.truncation:
+    if with_metal or cut:
         # Importing torch takes a second, which a scan with nothing to correct need not wait for.
         from .metal.volume import correct_metal
         from .pipelines.run import Run
-        from .truncation.volume import correct_truncation
+        from .truncation.reference import reference_stack
+        from .truncation.volume import Truncation
 
-        run = Run(record, progress, len(with_metal) + len(chosen) * settings.truncation)
+        earlier = reference and reference_stack(reference, settings)
+        run = Run(record, progress, len(with_metal) + len(chosen) * bool(cut))
         if with_metal:
             result = correct_metal(run, stack, field, finder, with_metal)
-        if settings.truncation:
-            record.found |= {"fom_radius_mm": field.radius_mm, "fom_centre_mm": list(stack.to_patient(field.centre))}
-            extension = correct_truncation(run, stack.holding(result.volume), field)
-            _add_earlier(extension.generated.voxels, extension.widened(_marked(volume, result).generated).voxels)
-            implant = result.metal and extension.widened(result.metal)
-            result = Result(volume=extension.corrected, generated=extension.generated, metal=implant, record=record)
-    if not settings.truncation:
-        result = _marked(volume, result)
-    record.finish(time.perf_counter() - began)
-    marks = result.generated.voxels if record.slices or volume.generated is not None else None
-    return dataclasses.replace(result, volume=dataclasses.replace(result.volume, fields=volume.fields, generated=marks))
-
-
-def _marked(volume: Volume, result: Result) -> Result:
     if volume.generated is not None:
-        _add_earlier(result.generated.voxels, volume.generated)
-    return result
+        keep_marks(result.generated.voxels, volume.generated)
+    if cut:
+        streaked = sorted(set(finder.slices(cut)) - set(with_metal))
+        truncation = Truncation(
+            run, stack.holding(dataclasses.replace(volume, voxels=result.volume.voxels)), field, chosen, cut, streaked
+        )
+        if earlier:
+            truncation.guide_by(earlier)
+        result = truncation.correct().result(result)
+    elif settings.truncation and settings.fov_mm:
+        result = Extension(stack.holding(result.volume), field, settings.fov_mm).result(result)
+    if settings.truncation and settings.size:
+        result = squared(result, stack, settings.size)
+    record.finish(time.perf_counter() - began)
+    return _with_header(result, volume)
 
 
-def _add_earlier(marks: np.ndarray, earlier: np.ndarray) -> None:
-    """Keep an earlier run's marks, except where this run made the whole voxel anew."""
-    for new, old in zip(marks, earlier, strict=True):
-        np.copyto(new, old, where=(old > new) & (new < 100))
+def _check_truncation(settings: Settings) -> None:
+    settings.method_for(TRUNCATION_METHODS)
+    if settings.recipe == "paper":
+        raise LsrError(
+            "The paper's recipe needs measured rays, and a finished volume has none. "
+            "Choose the default recipe, or correct the sinogram."
+        )
+
+
+def _report_field(record: Record, stack: Stack, field: Field, *, is_cut: bool) -> None:
+    record.notes.append(field.describe(stack))
+    if field.circular and field.source != "image":
+        record.found |= {"fom_radius_mm": field.radius_mm, "fom_centre_mm": list(stack.to_patient(field.centre))}
+    if record.settings.truncation and not is_cut:
+        if field.source == "image":
+            record.notes.append("Nothing was extended. If a field does cut the patient, give its radius and centre.")
+        else:
+            record.notes.append("The patient lies inside the field, so nothing was extended.")
+
+
+def _with_header(result: Result, source: Volume) -> Result:
+    """The result with a volume that carries its own map and fields, so that it can be corrected again."""
+    is_marked = bool(result.record.slices) or source.generated is not None
+    fields = source.fields
+    if fields and result.volume.voxels.shape != source.voxels.shape:
+        fields = dataclasses.replace(fields, reconstruction_diameter_mm=None, reconstruction_centre_mm=None)
+    volume = dataclasses.replace(result.volume, fields=fields, generated=result.generated.voxels if is_marked else None)
+    return dataclasses.replace(result, volume=volume)
 
 
 def _check_slices(stack: Stack) -> None:

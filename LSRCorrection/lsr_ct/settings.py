@@ -47,6 +47,7 @@ class Settings:
         projector: The back end that projects.
         filter: The reconstruction filter for sinograms.
         model: A model file to use in place of the bundled one.
+        refiner: A refiner file to use in place of the bundled one.
     """
 
     metal: bool = False
@@ -69,6 +70,7 @@ class Settings:
     projector: Literal["torch", "astra"] = "torch"
     filter: Literal["shepp-logan", "ram-lak", "cosine", "hamming", "hann"] = "shepp-logan"
     model: str | None = None
+    refiner: str | None = None
 
     def __post_init__(self) -> None:
         for name, kind in _TYPES.items():

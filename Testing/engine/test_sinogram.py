@@ -131,3 +131,15 @@ def test_the_papers_recipe_pastes_the_rays_and_starts_at_random():
 def test_bad_input_names_its_cause(change, measured, cause):
     with pytest.raises(LsrError, match=cause):
         run(change(scan(PARALLEL)), PARALLEL, measured)
+
+
+@pytest.mark.parametrize("rays", [PARALLEL, FAN], ids=["parallel", "fan"])
+def test_zeros_beside_a_truncated_detector_need_no_mask(rays):
+    measured = np.broadcast_to(abs(rays.distances_mm) < 80, rays.shape)
+    found, told = (run(scan(rays) * measured, rays, mask, method="water-cylinder") for mask in (None, measured))
+    assert found.record.slices and (found.volume.voxels == told.volume.voxels).all()
+
+
+def test_zeros_beside_a_round_object_are_air():
+    sinogram = ellipse_rays(PARALLEL, [(0, 0, 100, 100, 1)])[None] * MU
+    assert "No ray is missing" in run(sinogram, PARALLEL).record.summary()

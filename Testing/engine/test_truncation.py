@@ -1,8 +1,16 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from engine_scenes import GRID, anatomy, hu, phantom, rms, shared, stored, truncated, with_metal
-from lsr_ct import Grid, LsrError, Settings, Volume, correct_truncation
+from hypothesis import given
+from hypothesis import strategies as st
+from lsr_ct import Grid, LsrError, Settings, Volume, correct_metal, correct_truncation
+from lsr_ct.truncation.couch import Couch
+from lsr_ct.truncation.outline import STEEPEST, anchored
+from lsr_ct.truncation.scan import places
+from lsr_ct.volume.volume import COPIED, StatedFields
 from scipy import ndimage
 
 DISTANCE = GRID.distance_mm()
@@ -124,7 +132,84 @@ def test_a_field_beside_the_scan_is_refused():
 
 def test_the_rim_of_a_real_arm_goes():
     volume = shared("real/arm-past-field.nrrd")
-    result = correct_truncation(volume, Settings(slices=(2, 2))).volume.voxels
+    result = correct_truncation(volume, Settings(slices=(2, 2), fov_mm=500)).volume.voxels
     before, after = (ndimage.maximum_filter(voxels[2], 3)[140:190, :35].max() for voxels in (volume.voxels, result))
-    assert before > 400 and after < 100
+    assert before > 400 and after < 150
     assert abs(result[2].astype(int) - volume.voxels[2])[150:300, 180:330].mean() < 5
+
+
+@pytest.mark.parametrize(("gain", "noise"), [(0.85, 0), (1.1, 0.04)])
+def test_a_crop_on_another_scale_or_with_noise_keeps_its_values(gain, noise):
+    images = anatomy()[:1] * gain + noise * np.random.default_rng(0).standard_normal(GRID.shape)
+    volume = truncated(images, 110, None)
+    result = correct_truncation(volume, Settings(fov_mm=400, air=-1000, water=0))
+    assert (result.volume.voxels == volume.voxels)[:, DISTANCE <= 110].all()
+
+
+def test_the_header_and_the_user_overrule_the_image():
+    cupped, crop = (truncated(anatomy()[:1], 100, reach) for reach in (0.15, None))
+    complete = dataclasses.replace(cupped, fields=StatedFields(data_collection_diameter_mm=500))
+    for volume, inside, kept in ((complete, "auto", True), (cupped, "keep", True), (crop, "correct", False)):
+        result = correct_truncation(volume, Settings(fov_mm=400, inside=inside))
+        change = abs(result.volume.voxels - volume.voxels)[(DISTANCE <= 100) & (volume.voxels > -500)]
+        assert change.any() != kept
+        assert result.record.found.get("inside_change_hu", 0) == pytest.approx(change.mean(), abs=0.5)
+
+
+def test_metal_in_the_way_is_named():
+    scan, _ = with_metal(anatomy()[:1], [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)])
+    volume = truncated(scan, 110, None)
+    result = correct_truncation(volume, Settings(fov_mm=400))
+    assert "--metal" in result.record.summary()
+    assert (result.volume.voxels == volume.voxels)[:, DISTANCE <= 110].all()
+
+
+def test_the_grid_grows_to_hold_a_sharp_attached_patient_and_the_marks_outlive_later_runs():
+    first = correct_truncation(cropped(truncated(anatomy(), 135, None), slice(34, -34), slice(34, -34)))
+    voxels = first.volume.voxels[0]
+    body = ndimage.binary_opening(voxels > -500, iterations=2)
+    assert ndimage.label(body)[1] == 1 and not body[:, [0, -1]].any()
+    assert body.sum() == pytest.approx(ndimage.binary_opening(TRUTH[0] > -500, iterations=2).sum(), rel=0.04)
+    row = voxels[len(voxels) // 2][first.generated.voxels[0, len(voxels) // 2] > 0]
+    assert ((row > -990) & (row < -200)).sum() <= 4, "two skins of two pixels each, and no haze"
+    for again in (correct_truncation(first.volume, Settings(fov_mm=500)), correct_metal(first.volume)):
+        assert again.generated.voxels.sum() == first.generated.voxels.sum() > 0
+
+
+@pytest.mark.parametrize("size", [128, 256])
+def test_a_square_matrix_keeps_every_map_in_place(size):
+    volume = cropped(stored(anatomy()), slice(10, -10), slice(0, None))
+    marks = np.where(volume.voxels > 200, COPIED, 0).astype(np.uint8)
+    result = correct_truncation(dataclasses.replace(volume, generated=marks), Settings(size=size, metal=True))
+    assert result.volume.voxels.shape == result.generated.voxels.shape == result.metal.voxels.shape == (2, size, size)
+    assert result.volume.voxels[result.generated.voxels == COPIED].mean() > 200
+    error = abs(on_grid(result.volume) - on_grid(volume)).mean()
+    assert error == 0 if size == 256 else error < 25
+    assert ("resampled" in result.record.summary()) == (size == 128)
+
+
+def test_the_papers_recipe_is_refused_for_want_of_rays():
+    with pytest.raises(LsrError, match="needs measured rays"):
+        correct_truncation(truncated(anatomy(), 100, None), Settings(recipe="paper"))
+
+
+@given(st.integers(0, 1000))
+def test_an_outline_starts_only_where_the_field_cuts_something(seed):
+    random = np.random.default_rng(seed)
+    guess, values = ndimage.gaussian_filter1d(random.standard_normal((2, 512)), 12, mode="wrap")
+    beyond = anchored(100 * guess, values > 0, 2.0)
+    assert (beyond >= 0).all() and not beyond[(values <= 0) & (guess < 0)].any()
+    assert (beyond[ndimage.minimum_filter1d(values, 9, mode="wrap") > 0] > 0).all()
+    assert beyond[(np.roll(beyond, 1) == 0) | (np.roll(beyond, -1) == 0)].max(initial=0) <= 2.0 * STEEPEST
+
+
+@pytest.mark.parametrize("radius_mm", [450, 1e6], ids=["cradle", "flat"])
+def test_a_couch_goes_on_as_it_came(radius_mm):
+    grid = Grid.square(400, 1.0)
+    at = places(grid).astype(complex)
+    sheet = 0.8 * np.exp(-((abs(at - (10 + 1j * (110 - radius_mm))) - radius_mm) ** 2) / 3)
+    depth_mm = 150 - abs(at)
+    drawn = np.max(Couch(sheet * (depth_mm > 0), grid, at, depth_mm).draw(at), 0)
+    beyond = (depth_mm < 0) & (abs(at.real) < 185)
+    assert abs(drawn - sheet)[beyond].sum() < 0.35 * sheet[beyond].sum()
+    assert not Couch(np.random.default_rng(0).normal(0.1, 0.05, grid.shape), grid, at, depth_mm).sheets

@@ -15,10 +15,14 @@ from lsr_ct.cli.main import main
 from lsr_ct.correction import correct
 from lsr_ct.errors import LsrError
 from lsr_ct.prior.model_file import load_model
+from lsr_ct.prior.skin import SkinNetwork
 from lsr_ct.settings import Settings
 from lsr_ct.simulation.sample import make_sample
+from lsr_ct.training import skin
 from lsr_ct.training.checkpoint import check_checkpoint
 from lsr_ct.training.recipes import PRESETS
+from lsr_ct.training.scans import find_patients
+from lsr_ct.training.store import SliceStore, build_store
 from lsr_ct.training.team import Team
 from lsr_ct.training.trainer import Run, train
 from research_scans import person, write_patients, write_scan
@@ -226,3 +230,13 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, capsys):
             new[f"weight.{name}"], old[f"weight.{name}"], atol=3 * recipe.rate_at(5, 6), rtol=0.01
         )
         torch.testing.assert_close(new[f"average.{name}"], old[f"average.{name}"].lerp(new[f"weight.{name}"], 9 / 15))
+
+
+def test_the_skin_network_learns_from_a_folder(scans, tmp_path):
+    path = tmp_path / "skin.safetensors"
+    assert main(["train", str(scans), str(path), "--preset", "skin", "--steps", "12"]) == 0
+    trained = SkinNetwork()
+    trained.load_state_dict(load_file(path))
+    build_store(tmp_path, find_patients(scans), skin.CANVAS, lambda done, total: None)
+    cuts = skin.Cutter(SliceStore(tmp_path), 2.0).cut(torch.arange(32) % 12)
+    assert skin.loss(trained, cuts) < skin.loss(SkinNetwork(), cuts)

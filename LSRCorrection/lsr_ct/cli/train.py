@@ -29,8 +29,8 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--from", dest="start", type=Path, metavar="MODEL", help="fine-tune this file, or `bundled`")
     parser.add_argument(
         "--preset",
-        choices=("bundled", "paper", "tiny", "refiner"),
-        help="what to train: the bundled prior (default), the paper's VAE, a toy for a first try, or the metal refiner",
+        choices=("bundled", "paper", "tiny", "refiner", "skin"),
+        help="what to train: the bundled prior (default), the paper's, a toy, the metal refiner or the skin network",
     )
     group = parser.add_argument_group("changes to the preset")
     group.add_argument("--steps", type=int, metavar="N", help="length of the whole run; the schedule is fitted to it")
@@ -68,6 +68,8 @@ def run(arguments: argparse.Namespace) -> None:
         return _train_refiner(arguments)
     if arguments.examples is not None:
         raise LsrError("A prior's examples are simulated anew at each step. Leave --examples out.")
+    if arguments.preset == "skin":
+        return _train_skin(arguments)
     start = BUNDLED if arguments.start == Path("bundled") else arguments.start
     check_outputs([arguments.output], [BUNDLED, *([start] if start else [])], arguments.force)
     job = Run(
@@ -105,6 +107,20 @@ def _train_refiner(arguments: argparse.Namespace) -> None:
         restart=arguments.restart,
         checkpoint_seconds=arguments.checkpoint_every,
     )
+
+
+def _train_skin(arguments: argparse.Namespace) -> None:
+    from ..io.outputs import check_outputs
+    from ..prior.skin import BUNDLED_SKIN
+    from ..training.skin import train_skin_file
+
+    given = {name: value for name in OVERRIDES if (value := getattr(arguments, name)) is not None}
+    if arguments.start or arguments.compile or given.keys() - {"steps", "seed"}:
+        raise LsrError("The skin network's recipe takes only --steps and --seed. Leave the other changes out.")
+    check_outputs([arguments.output], [BUNDLED_SKIN], arguments.force)
+    with progress_bar("Training") as progress:
+        notes = train_skin_file(arguments.folder, arguments.output, progress, **given)
+    print(*notes, f"Wrote {arguments.output}.")
 
 
 def _recipe(arguments: argparse.Namespace, start: Path | None) -> Recipe:

@@ -25,12 +25,12 @@ def misfit_hu(difference: Tensor, trusted: Tensor, pixel_mm: float) -> Tensor:
     return 1000 * mean_over(blur(difference * trusted, 2 / pixel_mm).abs(), trusted)
 
 
-def why_not_extend(seen: Tensor, estimate: Estimate, inside: Tensor, pixel_mm: float, misfits_hu: Tensor) -> str | None:
+def why_not_extend(seen: Tensor, images: Tensor, inside: Tensor, pixel_mm: float, misfits_hu: Tensor) -> str | None:
     """The reason not to trust the prior outside the field, if there is one.
 
     Args:
         seen: Some slices on the prior's canvas, with no more than a smooth bias inside the field.
-        estimate: The encoder's answer for them, as the mean of several passes.
+        images: The encoder's answer for them, as the mean of several passes.
         inside: The field.
     """
     inside = inside.expand_as(seen)
@@ -39,12 +39,16 @@ def why_not_extend(seen: Tensor, estimate: Estimate, inside: Tensor, pixel_mm: f
     if misfits_hu.median() > WORST_MISFIT_HU:
         return "it does not reproduce the scanned part"
     # Soft tissue is a patchwork of fat, muscle and organs. Noise is not, since the prior's image lacks it.
-    soft = blur(((estimate.images - 1).abs() > 0.25) | ~inside, 4 / pixel_mm) < 0.01
-    scanned, imagined = (blur(image, 2 / pixel_mm) - blur(image, 4 / pixel_mm) for image in (seen, estimate.images))
+    soft = blur(((images - 1).abs() > 0.25) | ~inside, 4 / pixel_mm) < 0.01
+    scanned, imagined = (blur(image, 2 / pixel_mm) - blur(image, 4 / pixel_mm) for image in (seen, images))
     textured = (scanned * imagined > 0) & (scanned.abs().minimum(imagined.abs()) > 0.003)
     if soft.any() and textured[soft].float().mean() < _LEAST_TEXTURE:
         return "the object is as uniform as a phantom"
-    body, first_body = estimate.images > 0.5, estimate.decoded > 0.5
-    if ((body != first_body) & ~inside).sum() > _WORST_DISAGREEMENT * body.sum():
-        return "its guesses at the outline disagree"
     return None
+
+
+def why_not_trust(estimate: Estimate, inside: Tensor) -> str | None:
+    """The reason not to trust an outline that comes from the encoder alone, if there is one."""
+    body, first_body = estimate.images > 0.5, estimate.decoded > 0.5
+    disagree = ((body != first_body) & ~inside).sum() > _WORST_DISAGREEMENT * body.sum()
+    return "its guesses at the outline disagree" if disagree else None

@@ -104,7 +104,8 @@ class Decoder(nn.Module):
         """From the last level that has a latent to the image."""
         for level in range(len(self.injections), len(self.stages)):
             features = self.stages[level](features)
-        return self.to_image(features)
+        with torch.autocast(features.device.type, enabled=False):  # bfloat16 would round soft tissue to 4 or 8 HU
+            return self.to_image(features.float())
 
     def forward(self, latents: Sequence[Tensor]) -> Tensor:
         features: Tensor = self.constant

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..tomo.geometry import Grid
+from .inputs import TAUGHT_RANGE as TAUGHT_RANGE
+from .inputs import encoder_input
 from .model_file import load_model
-
-TAUGHT_RANGE = -0.024, 4.071  # the encoder knows scans that run from -1024 to 3071 HU
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Prior:
         return Grid.square(self.architecture.size, self.architecture.pixel_mm * zoom)
 
     def encode(self, image: Tensor, coverage: Tensor, raw: Tensor | None = None, *, mirror: bool = False) -> Estimate:
-        """See `Network.encode`. With `mirror`, the guess is the mean with that for the left-right mirror image."""
-        planes = [plane[:, None] for plane in (image, image if raw is None else raw, coverage.expand_as(image))]
+        """See `EncoderInput`. With `mirror`, the guess is the mean with that for the left-right mirror image."""
+        planes = [plane[:, None] for plane in encoder_input(image, coverage, raw)]
         decoded, latents, _ = self._network.encode(*planes)
         images = decoded
         if mirror:

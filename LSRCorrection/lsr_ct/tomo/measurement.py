@@ -12,6 +12,8 @@ from .scan import ScanGeometry
 
 _DARKEST_RAY = 30.0  # no detector sees a beam weakened by more than e^30
 _SOLID_MM = 4.0
+_CUT_VIEWS = 0.05  # the share of views that must end inside the patient
+_SAMPLED_SLICES = 8
 
 
 def check_rays(values: np.ndarray, measured: np.ndarray) -> None:
@@ -26,6 +28,22 @@ def check_rays(values: np.ndarray, measured: np.ndarray) -> None:
             f"Values from {values.min():.3g} to {values.max():.3g} are not line integrals. "
             "Give -log(I / I0), with no unit."
         )
+
+
+def _without_padding(values: np.ndarray, geometry: ScanGeometry) -> np.ndarray:
+    """Which bins were measured. Outer ones that read zero in every view are padding, if the patient ends in a step."""
+    sample = np.asarray(values[:: max(1, len(values) // _SAMPLED_SLICES)])
+    filled = np.flatnonzero((sample != 0).any((0, 1)))
+    measured = np.ones(values.shape[2], bool)
+    if len(filled) < 8:
+        return measured
+    for end, within, padding in ((0, 3, slice(filled[0])), (-1, -4, slice(filled[-1] + 1, None))):
+        last = sample[..., filled[end]]
+        # The last ray through a round object reads at most half of what the third before it does.
+        steps = (last > _SOLID_MM * geometry.mu_water_per_mm) & (last > 0.7 * sample[..., filled[within]])
+        if steps.mean(1).max() > _CUT_VIEWS and not any(one[:, padding].any() for one in values):
+            measured[padding] = False
+    return measured
 
 
 class Measurement:
@@ -46,7 +64,9 @@ class Measurement:
             )
         if measured is not None and measured.shape not in (self.values.shape, shape, (1, *shape)):
             raise LsrError(f"The mask has the shape {measured.shape}. Give it the sinogram's, {self.values.shape}.")
-        self.measured = np.broadcast_to(True if measured is None else measured, self.values.shape)
+        self.measured = np.broadcast_to(
+            _without_padding(self.values, geometry) if measured is None else measured, self.values.shape
+        )
         self.used, solid, cut = np.zeros(shape, bool), np.zeros(shape[1], bool), 0.0
         for values, mask in zip(self.values, self.measured, strict=True):
             known = mask != 0
@@ -58,7 +78,7 @@ class Measurement:
             ends = thick[views, known[views].argmax(1)], thick[views, -1 - known[views, ::-1].argmax(1)]
             cut = max(cut, *(end.mean() for end in self._outer(ends)))
         self.positions_mm = np.arange(len(self.values)) * geometry.slice_mm
-        self.truncated = cut > 0.05
+        self.truncated = cut > _CUT_VIEWS
         self.radius_mm = float(abs(geometry.rays.distances_mm[solid]).max(initial=geometry.rays.centre_bin_mm * 8))
 
     def _outer(self, ends: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, ...]:

@@ -73,7 +73,7 @@ class Resampler:
     def __init__(
         self, source: Grid, grid: Grid, device: torch.device, centre: tuple[float, float] = (0, 0), roll: float = 0
     ) -> None:
-        self.grid, self._roll = grid, roll if abs(roll) > _LEAST_ROLL else 0
+        self.grid, self.roll = grid, roll if abs(roll) > _LEAST_ROLL else 0
         axes = [
             (centred(n, mm) + at, mm, centred(source_n, source_mm), source_mm)
             for n, mm, source_n, source_mm, at in zip(
@@ -87,10 +87,10 @@ class Resampler:
         """On the first grid: 1 where the second covers it, fading to 0 at the second's edge."""
 
     def there(self, images: Tensor) -> Tensor:
-        return _turn(self._there[0] @ images.float() @ self._there[1].T, self._roll)
+        return _turn(self._there[0] @ images.float() @ self._there[1].T, self.roll)
 
     def back(self, images: Tensor) -> Tensor:
-        return self._back[0] @ _turn(images, -self._roll) @ self._back[1].T
+        return self._back[0] @ _turn(images, -self.roll) @ self._back[1].T
 
 
 def _turn(images: Tensor, roll: float) -> Tensor:

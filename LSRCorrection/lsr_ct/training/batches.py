@@ -38,7 +38,7 @@ class Batches:
         self.held_out = hold_out(len(store.patients), recipe.held_out, recipe.seed)
         held = np.isin(store.patient_of, self.held_out)
         self.training, self._validation = np.flatnonzero(~held), np.flatnonzero(held)
-        odds = ((1 + store.small) / np.sqrt(np.bincount(store.patient_of)[store.patient_of]))[self.training]
+        odds = store.odds[self.training]
         self._odds = odds / odds.sum()
         self._waiting: dict[int, Examples] = {}
 

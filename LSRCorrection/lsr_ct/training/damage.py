@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..prior.inputs import cut_to_field, encoder_input, ray_coverage
 from ..prior.network import Architecture
 from ..simulation import masks
 from ..simulation.exposure import expose, expose_by_curve, split_tissue
@@ -70,7 +71,7 @@ class Damager:
 
     def _clean(self, images: Tensor) -> Examples:
         ones = torch.ones_like(images)
-        return Examples(images, images, ones, images, ones)
+        return Examples(*encoder_input(images, ones), images, ones)
 
     def _truncation(self, images: Tensor) -> Examples:
         """Either a sinogram that the engine tapers itself, or a volume from a scanner that extrapolates its own way."""
@@ -88,9 +89,11 @@ class Damager:
         image = images + self._fbp(taper(true, measured, self._rays, reach, power) - true) * ~only_cropped
         image = torch.where(from_volume & chance.happens(0.5), image.clamp(DARKEST, BRIGHTEST), image)
         inside = self._distance <= radius
-        shown = inside | from_sinogram | (chance.happens(0.25) & ~only_cropped)
-        coverage = (radius / self._distance).clamp(max=1).asin() / (math.pi / 2)
-        return Examples(image * shown, image * shown, coverage * shown, images, torch.where(inside, 3.0, 0.4))
+        # A sinogram, and a volume without padding, show what lies beyond the field too.
+        shows_all = from_sinogram | (chance.happens(0.25) & ~only_cropped)
+        image, shown = cut_to_field(image, (inside | shows_all).float())
+        coverage = torch.where(shows_all, ray_coverage(self._projector, measured), shown)
+        return Examples(*encoder_input(image, coverage), images, torch.where(inside, 3.0, 0.4))
 
     def _metal(self, images: Tensor) -> Examples:
         chance, project = Chance(images), self._projector.project
@@ -111,7 +114,7 @@ class Damager:
         image = images + self._fbp(bridge(rays, ~trace) - true)
         lost = (self._projector.back_project(trace.float()) / math.pi).clamp(0, 1)
         weight = 0.3 + (1 + 25 * lost).clamp(max=7) * (lost < 0.98)
-        return Examples(image, raw, 1 - lost, images, weight)
+        return Examples(*encoder_input(image, 1 - lost, raw), images, weight)
 
     def _implants(self, images: Tensor) -> Tensor:
         """Each pixel's share of metal: up to five rods and discs, mostly in bone, the second a twin of the first."""
@@ -168,4 +171,4 @@ class Damager:
         kept = torch.where(limited, arc, sparse).float()
         share = kept.mean(1, keepdim=True)
         image = self._fbp(self._projector.project(images) * kept) / torch.where(limited, 1, share)
-        return Examples(image, image, share.expand_as(images), images, torch.ones_like(images))
+        return Examples(*encoder_input(image, share), images, torch.ones_like(images))

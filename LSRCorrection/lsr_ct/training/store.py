@@ -30,6 +30,7 @@ class SliceStore:
         patients: The names of the patients who have slices here.
         patient_of: Each slice's index into them.
         small: For each slice, whether it shows a head, a neck or limbs.
+        odds: How often to draw each, so that long scans and torsos do not crowd the rest out.
         notes: Sentences on what was left out.
     """
 
@@ -38,6 +39,7 @@ class SliceStore:
         self.patients: list[str] = list(index["counts"])
         self.patient_of = np.repeat(np.arange(len(self.patients)), list(index["counts"].values()))
         self.small = np.array(index["small"], bool)
+        self.odds = (1 + self.small) / np.sqrt(np.bincount(self.patient_of)[self.patient_of])
         self.notes: list[str] = index["notes"]
         self.hu = np.memmap(folder / "slices.raw", np.int16, "r", shape=(len(self.small), index["size"], index["size"]))
 
@@ -57,7 +59,7 @@ def open_store(
         if builds and not (stamp.exists() and stamp.read_text() == key):
             with atomic_path(folder) as partial:
                 partial.mkdir()
-                _build(partial, patients, Grid.square(architecture.size, architecture.pixel_mm), progress)
+                build_store(partial, patients, Grid.square(architecture.size, architecture.pixel_mm), progress)
                 (partial / stamp.name).write_text(key)
         team.wait()
     return SliceStore(folder)
@@ -69,7 +71,8 @@ def is_small(hu: np.ndarray, pixel_mm: float) -> bool:
     return bool(np.bincount(labels.ravel())[1:].max(initial=0) * pixel_mm**2 < 100 * SMALL_CM2)
 
 
-def _build(folder: Path, patients: Mapping[str, Sequence[Source]], canvas: Grid, progress: Progress) -> None:
+def build_store(folder: Path, patients: Mapping[str, Sequence[Source]], canvas: Grid, progress: Progress) -> None:
+    """Write the patients' clean slices into a folder, for `SliceStore` to open."""
     scans = [(name, scan) for name, own in patients.items() for scan in own]
     screening, small = Screening(), []
     counts: dict[str, int] = {}

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from scipy import ndimage
 
 from ..errors import LsrError
-from ..tomo.geometry import Grid, centred
+from ..tomo.geometry import Grid
 from ..volume.hounsfield import AIR_HU, DARKEST_AIR_HU
 from ..volume.stack import Stack
-from .circles import Arc, Outline
+from .shapes import Arc, Border
+from .shapes import Field as Field
 
 SAMPLED_SLICES = 9
 SOLID_HU = -500.0
@@ -26,59 +25,6 @@ BLENDED_PIXELS = 8  # the deepest that resampling mixes the padding into the fie
 BLENDED, UNBLENDED = 0.75, 0.96  # of the density just within
 LEAST_CUT_MM = 12.0  # a couch is thinner than this where it leaves the field
 RIM_DROP_HU, RIM_RISE_HU = 700.0, 150.0  # across an unmasked rim, and toward it from 10 pixels within
-
-
-@dataclass(frozen=True)
-class Field:
-    """The part of each slice that the scanner reconstructed from measured rays.
-
-    Attributes:
-        centre: In mm (down, right) of the slice's middle.
-        circular: False for a rectangle; the radius then reaches its corners.
-        source: What shows the edge. With `image` nothing does, and the field ends where the image does.
-        sides_mm: A rectangle's height and width, if padding surrounds it.
-        turn: That rectangle's clockwise turn in radians.
-        slices: Each slice's radius and centre, where they vary: a cone-beam volume narrows toward its ends, and
-            registration tilts it. `radius_mm` is then the full radius.
-    """
-
-    radius_mm: float
-    centre: tuple[float, float] = (0.0, 0.0)
-    circular: bool = True
-    source: Literal["given", "padding", "header", "rim", "image"] = "given"
-    sides_mm: tuple[float, float] | None = None
-    turn: float = 0.0
-    slices: tuple[tuple[float, tuple[float, float]], ...] = dataclasses.field(default=(), repr=False)
-
-    def at(self, index: int) -> Field:
-        """The field of one slice."""
-        if not self.slices:
-            return self
-        radius_mm, centre = self.slices[index]
-        return dataclasses.replace(self, radius_mm=radius_mm, centre=centre, slices=())
-
-    def depth_mm(self, grid: Grid) -> np.ndarray:
-        """How far inside the edge each pixel's centre lies; negative outside."""
-        if self.sides_mm is None:
-            return self.radius_mm - grid.distance_mm(self.centre)
-        down, right = (centred(n, mm) - at for n, mm, at in zip(grid.shape, grid.pixel_mm, self.centre, strict=True))
-        upright = (right + 1j * down[:, None]) * np.exp(-1j * self.turn)
-        return np.minimum(self.sides_mm[0] / 2 - abs(upright.imag), self.sides_mm[1] / 2 - abs(upright.real))
-
-    def inside(self, grid: Grid) -> np.ndarray:
-        return self.depth_mm(grid) >= -1e-3
-
-    def describe(self, stack: Stack) -> str:
-        """A sentence that names the field."""
-        if self.source == "image":
-            return "No edge of a field was found, so the field is taken to end where the image does."
-        left, posterior = (round(mm) for mm in stack.to_patient(self.centre))
-        shape = f"a circle {2 * self.radius_mm:.0f} mm wide"
-        if self.sides_mm:
-            shape = f"a rectangle of {self.sides_mm[1]:.0f} x {self.sides_mm[0]:.0f} mm"
-        source = {"given": "as given", "header": "from the header"}.get(self.source, f"found from its {self.source}")
-        narrows = any(0 < radius_mm < self.radius_mm for radius_mm, _ in self.slices)
-        return f"The field, {source}, is {shape} around ({left}, {posterior}){' that narrows at the ends' * narrows}."
 
 
 def find_field(stack: Stack, radius_mm: float | None = None, centre_mm: tuple[float, float] | None = None) -> Field:
@@ -132,7 +78,7 @@ class _FieldFinder:
         self._fills = values[(counts > 0.1 * border.size) & ((values < -900) | (values == 0))]
 
     def field(self) -> Field:
-        scanned = Outline(self._scanned(self._hu).any(0), self._grid)
+        scanned = Border(self._scanned(self._hu).any(0), self._grid)
         if field := self._padded_circle() or self._stated_circle() or self._rim_circle():
             return field
         inscribed = Field(min(self._grid.size_mm) / 2, source="image")
@@ -153,18 +99,18 @@ class _FieldFinder:
             scanned &= abs(hu - fill) > PADDING_SPREAD_HU
         return scanned
 
-    def _outline(self, indices: list[int], darkest_hu: float) -> Outline:
+    def _border(self, indices: list[int], darkest_hu: float) -> Border:
         hu = self._stack.scale.hu_of(self._stack.voxels[indices])
-        return Outline(self._scanned(hu, darkest_hu).any(0), self._grid)
+        return Border(self._scanned(hu, darkest_hu).any(0), self._grid)
 
     def _padded_circle(self) -> Field | None:
         """The circle in which the scanned pixels end. Where air looks like padding, that in which the solid ones do."""
         if not len(self._fills) and self._stack.scale.padding is None:
             return None
         for darkest_hu in (DARKEST_AIR_HU, SOLID_HU):
-            outlines = {index: self._outline([index], darkest_hu) for index in self._sample}
-            arcs = {index: arc for index, outline in outlines.items() if (arc := outline.best_arc())}
-            if any(map(self._is_edge, arcs.values())) and (field := self._through(arcs, outlines, darkest_hu)):
+            borders = {index: self._border([index], darkest_hu) for index in self._sample}
+            arcs = {index: arc for index, border in borders.items() if (arc := border.best_arc())}
+            if any(map(self._is_edge, arcs.values())) and (field := self._through(arcs, borders, darkest_hu)):
                 return field
         return None
 
@@ -179,11 +125,11 @@ class _FieldFinder:
     def _is_inscribed(self, arc: Arc) -> bool:
         return not any(arc.centre) and abs(arc.radius_mm - min(self._grid.size_mm) / 2) < 2.5 * self._pixel_mm
 
-    def _through(self, arcs: dict[int, Arc], outlines: dict[int, Outline], darkest_hu: float) -> Field | None:
+    def _through(self, arcs: dict[int, Arc], borders: dict[int, Border], darkest_hu: float) -> Field | None:
         """The field that some slices' circles show."""
         best = max(filter(self._is_edge, arcs.values()), key=lambda arc: arc.share * arc.radius_mm)
         centres = self._centres(arcs, best)
-        around = [outline.arc_around(centres[index]) for index, outline in outlines.items()]
+        around = [border.arc_around(centres[index]) for index, border in borders.items()]
         radius_mm = max(arc.radius_mm for arc in around)
         if not any(self._is_edge(arc) and arc.radius_mm > radius_mm - 2 * self._pixel_mm for arc in around):
             return None  # other slices reach past the circle, so it was the patient's own shape
@@ -219,7 +165,7 @@ class _FieldFinder:
         for order in (self._filled, self._filled[::-1]):
             pending: dict[int, float] = {}
             for index in order:
-                arc = self._outline([index], darkest_hu).arc_around(centres[index])
+                arc = self._border([index], darkest_hu).arc_around(centres[index])
                 if arc.radius_mm > radius_mm - self._pixel_mm or len(pending) > 2 * SAMPLED_SLICES:
                     break
                 pending[index] = arc.radius_mm

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..pipelines.run import Run, slice_records
-from ..prior.checks import misfit_hu, why_not_extend
+from ..prior.checks import misfit_hu, why_not_extend, why_not_trust
+from ..prior.inputs import ray_coverage
 from ..prior.prior import Estimate
 from ..prior.search.misfits import Misfit, pixel_misfit, ray_misfit, vagueness, weighted_sum
 from ..prior.search.searcher import Effort
@@ -46,6 +47,8 @@ class Filler:
         )
         self._method, self._learned, self.searcher = "water-cylinder", None, None
         if completion.rays == measurement.geometry.rays and measurement.measured.all():
+            if not run.settings.metal:
+                run.note("No ray is missing and the patient lies inside the field, so the scan was only reconstructed.")
             return
         if not run.learned:
             self._method = self._method if run.settings.metal else run.settings.method_for(TRUNCATION_METHODS)
@@ -105,11 +108,10 @@ class LearnedCompletion:
         """The encoder's answer, with the classical image and the coverage that it started from."""
         wide, projector = self._wide, self._wide_projector
         image = projector.fbp(taper(wide.widen(coarse), wide.widen(weights) > 0, wide.rays), "ram-lak")
-        coverage = projector.back_project(blur(wide.widen(weights), (0, 0.6))) / torch.pi
-        coverage = torch.where(coverage > 0.995, 1, coverage.clamp(min=0)) * self._density
+        coverage = ray_coverage(projector, wide.widen(weights)) * self._density
         estimate = self._run.prior.encode(image, coverage, mirror=True)
         if self._truncated:  # the level inside the field rests on the encoder, so a second zoom is averaged in
-            seen = self._wider.there(image), self._wider.there(coverage).clamp_(0, 1)
+            seen = self._wider.there(image), self._wider.there(coverage)
             other = self._wider.back(self._run.prior.encode(*seen, mirror=True).images)
             estimate = dataclasses.replace(estimate, images=(estimate.images + other) / 2)
         return estimate, image, coverage
@@ -126,7 +128,7 @@ class LearnedCompletion:
         difference = image - estimate.images
         unbiased = image - blur(difference * inside, 8 / pixel_mm) / blur(inside, 8 / pixel_mm).clamp(min=1e-3)
         misfits = misfit_hu(unbiased - estimate.images, inside, pixel_mm)
-        return why_not_extend(unbiased, estimate, inside, pixel_mm, misfits)
+        return why_not_extend(unbiased, estimate.images, inside, pixel_mm, misfits) or why_not_trust(estimate, inside)
 
     def __call__(
         self, sinograms: Tensor, measured: Tensor, indices: list[int], task: str

@@ -1,147 +1,220 @@
-"""Remove truncation artifacts from a finished volume, and extend its field.
+"""Remove cupping from a finished volume, and extend its field.
 
-Reprojecting such a volume does not give the measured rays. Inside the field it is the truth plus a smooth bias, so the
-prior's image is fitted up to that family of biases. The bias is taken off, and the outside comes from the prior.
+Reprojecting such a volume does not give the measured rays, so this works on the image. A guess at each whole slice
+comes from an earlier scan, or else from the prior. Inside the field it only serves to fit a smooth bias.
 """
 
 from __future__ import annotations
 
+import dataclasses
+from functools import cached_property
+
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..pipelines.run import Run, hounsfield, slice_records
-from ..prior.checks import mean_over
-from ..settings import TRUNCATION_METHODS
-from ..tomo.resampling import Resampler, blur
+from ..pipelines.run import Run, hounsfield
+from ..progress import silent
+from ..record import Record, SliceRecord
+from ..result import Result
 from ..volume.stack import Stack
-from .extension import Extension
-from .field import Field, cut_slices
+from .cupping import Biases, Evidence, is_cupped, stated_rays
+from .extension import GENERATED, Extension, width_to_hold
+from .field import Field, cut_slices, find_field
+from .outline import Outliner, Painter
 from .outpainting import Outpainter
-from .rim import FieldEdge
+from .reference import Reference
+from .scan import CutScan
 
-FAINTEST_BIAS = 0.0105  # at the rim; cropped scans gave up to 0.008
-POOLING_MM = 5.0
-JITTER = 0.008  # how much a slice's fitted bias differs from its neighbours' by chance
-SEAM_MM = 3.0
-SAMPLED_SLICES = 4
-
-
-def correct_truncation(run: Run, stack: Stack, field: Field) -> Extension:
-    """The corrected, extended volume."""
-    run.settings.method_for(TRUNCATION_METHODS)
-    extension = Extension(stack, field, run.settings.fov_mm or 500)
-    chosen = stack.chosen(run.settings.slices)
-    indices = cut_slices(stack, field, chosen)
-    run.report([], len(chosen) - len(indices))
-    if not indices:
-        run.note("The patient lies inside the field, so every scanned value was kept.")
-        return extension
-    if not extension.adds_room:
-        run.note(f"The field is already {run.settings.fov_mm or 500:g} mm wide. Choose a wider one to extend it.")
-    task = _Truncation(run, stack, field, extension, indices)
-    if not run.learned:
-        run.note("A finished volume holds no measured rays to extrapolate, so only the rim was flattened.")
-        task.flatten()
-    elif cause := task.examine():
-        run.note(f"The model does not fit this scan ({cause}), so nothing was generated outside the field.")
-        task.flatten()
-    else:
-        task.extend()
-    return extension
+SAMPLED_SLICES = 5
+EXTENDED = 0.05  # the share of generated voxels that shows an earlier extension; metal leaves fewer
+WORST_OUTLINE = 0.3  # the expected error, as a share of the field's radius, beyond which a guess is worthless
 
 
-class _Truncation:
-    def __init__(self, run: Run, stack: Stack, field: Field, extension: Extension, indices: list[int]) -> None:
-        self._run, self._stack, self._field, self._extension, self._indices = run, stack, field, extension, indices
-        self._known = run.tensor(extension.known)
-        self._edge = FieldEdge(stack.grid, field, self._known)
-        count = min(SAMPLED_SLICES, max(1, len(indices) // 2))
-        self._sample = self._read([indices[int((k + 0.5) * len(indices) / count)] for k in range(count)])
-        self._biased = False
+class Truncation:
+    """The correction of one volume.
 
-    def _read(self, indices: list[int]) -> Tensor:
-        return self._run.images(self._stack.hu(indices))
+    Args:
+        chosen: The slices to extend.
+        cut: All slices in which the field cuts the patient. The verdict on cupping is that of the whole volume.
+        streaked: The slices whose metal has not been corrected.
+    """
 
-    def examine(self) -> str | None:
-        """Decide from a few slices whether the scan has a bias, and return the reason if the prior does not fit it."""
-        self._outpainter = outpainter = Outpainter(self._run, self._stack, self._field, self._known)
-        scan, valid = self._sample, self._edge.valid(self._sample)
-        estimate = outpainter.estimate(scan)
-        guess = outpainter.canvas.back(estimate.images)
-        fit = self._edge.biases.fit(scan - guess, valid) * self._field.circular
-        unbiased = self._edge.unbiased(scan, fit, guess)
-        # The encoder finds a small bias in any slice, and finds it again once it is taken off. A true one is then gone.
-        again = self._edge.biases.fit(unbiased - outpainter.canvas.back(outpainter.estimate(unbiased).images), valid)
-        self._biased = self._field.circular and bool(
-            self._edge.biases.at_rim(fit - again, guess > 0.5).mean() > FAINTEST_BIAS
+    def __init__(
+        self, run: Run, stack: Stack, field: Field, chosen: list[int], cut: list[int], streaked: list[int]
+    ) -> None:
+        self._run, self._scan, self._chosen, self._cut = (
+            run,
+            CutScan(run, stack, field),
+            chosen,
+            sorted(set(cut) & set(chosen)),
         )
-        trusts_encoder = self._run.prior.architecture.reads_damage and not self._run.paper
-        return outpainter.why_not(estimate, unbiased) if trusts_encoder else None
+        clean = sorted(set(cut) - set(streaked))
+        self._streaked, self._has_metal = not clean, len(clean) < len(cut)
+        self._sample = _spread(clean or cut)
+        self._reference: Reference | None = None
+        self._copied: set[int] = set()
+        self._biases = Biases(self._scan, self._guess)
+        self._flattens, self._reported = False, 0
 
-    def extend(self) -> None:
-        """Search every slice, then assemble each with its neighbours' help."""
-        run, stack, outpainter = self._run, self._stack, self._outpainter
-        images: dict[int, Tensor] = {}
-        fits: dict[int, Tensor] = {}
-        for batch in run.batches(self._indices, stack.positions_mm, stack.grid, outpainter.searcher):
-            unbiased = scan = self._read(batch)
-            estimate = outpainter.estimate(scan)
-            if self._biased:
-                guess = outpainter.canvas.back(estimate.images)
-                fit = self._edge.biases.fit(scan - guess, self._edge.valid(scan))
-                unbiased = self._edge.unbiased(scan, fit, guess)
-                fits |= dict(zip(batch, fit, strict=True))
-            found, steps = outpainter.search(batch, estimate, unbiased)
-            images |= dict(zip(batch, found.half(), strict=True))
-            run.report(
-                slice_records(batch, "truncation", "lsr", outpainter.misfit_hu(found, unbiased), steps), len(batch)
-            )
-        if not self._biased:
-            run.note("The scan shows no cupping, so every scanned value was kept.")
+    def guide_by(self, stack: Stack) -> None:
+        """Take the outside from an earlier scan. Where its own field cuts the patient, that is extended first."""
+        run = self._run
+        self._reference = reference = Reference(run, self._scan, stack, self._chosen, self._cut)
+        self._copied = set(reference.covered)
+        field, used = find_field(stack), list(reference.used_slices())
+        if run.learned and (cut := cut_slices(stack, field, used)):
+            own = Run(Record(settings=dataclasses.replace(run.settings, fov_mm=None, inside="auto")), silent, 0)
+            extension = Truncation(own, stack, field, used, cut, []).correct()
+            earlier = stack.blank(np.uint8)
+            if stack.volume.generated is not None:
+                earlier = dataclasses.replace(earlier, voxels=stack.volume.generated)
+            whole = extension.result(Result(volume=stack.volume, generated=earlier, record=own.record))
+            reference.use(stack.holding(dataclasses.replace(whole.volume, generated=whole.generated.voxels)))
+        run.record.found |= {"reference_match": reference.match, "reference_bend_mm": reference.bend_mm}
+        run.note(
+            f"The outside of {len(self._copied)} of {len(self._chosen)} slices was copied from the reference, which "
+            f"correlates with the scan by {reference.match:.2f}."
+        )
 
-        extension = self._extension
-        canvas = Resampler(extension.grid, outpainter.canvas.grid, run.device, extension.centre, stack.roll)
-        for batch in run.batches(self._indices, stack.positions_mm, extension.grid):
-            whole = canvas.back(self._pooled(images, batch)).clamp_(min=0)
-            scan, guess = self._read(batch), whole[(slice(None), *extension.window)]
-            if self._biased:
-                own, pooled = torch.stack([fits[index] for index in batch]), self._pooled(fits, batch)
-                change = mean_over(self._edge.biases.draw(pooled - own) ** 2, self._known[None])[:, None, None]
-                scan = self._edge.unbiased(scan, own + (pooled - own) / (1 + change / JITTER**2), guess)
-            extension.write(batch, hounsfield(self._joined(scan, whole)), inside=self._biased, outside=True)
+    def correct(self) -> Extension:
+        run = self._run
+        guessed = [index for index in self._cut if index not in self._copied]
+        cupped, unfit = self._judge(guessed)
+        outliner = None
+        if guessed and not unfit:
+            outliner = self._outline(guessed, cupped=cupped)
+            if outliner.error_mm > WORST_OUTLINE * self._scan.field.radius_mm:
+                outliner, unfit = None, "The field shows too little of the outline"
+            else:
+                run.record.found["outline_error_mm"] = outliner.error_mm
+                run.note(f"The generated outline is expected to be off by about {max(1, outliner.error_mm):.0f} mm.")
+        if unfit:
+            run.note(f"{unfit}, so nothing was generated outside the field.")
+        for index in self._copied.intersection(self._cut) if cupped else ():
+            self._biases.fit(index)
             run.report([], 0)
+        return self._assemble(outliner, guessed)
 
-    def _pooled(self, values: dict[int, Tensor], indices: list[int]) -> Tensor:
-        """Each slice's value averaged with its neighbours', so that the result does not flicker."""
-        pooled = []
+    @cached_property
+    def _outpainter(self) -> Outpainter:
+        return Outpainter(self._run, self._scan)
+
+    def _guess(self, index: int) -> Tensor:
+        if self._reference and index in self._copied:
+            return self._reference.inside(index)
+        return self._outpainter.inside(index)
+
+    def _examine(self, indices: list[int]) -> dict[int, Evidence]:
         for index in indices:
-            distances = (self._stack.positions_mm - self._stack.positions_mm[index]) / POOLING_MM
-            near = [other for other in np.flatnonzero(abs(distances) < 2.5).tolist() if other in values]
-            weights = np.exp(-(distances[near] ** 2) / 2)
-            stacked = torch.stack([values[other] for other in near])
-            pooled.append(
-                (stacked * self._run.tensor((weights / weights.sum()).astype(np.float32))[:, None, None]).sum(0)
+            if index not in self._copied:
+                self._outpainter.look(index)
+                self._outpainter.search(index, self._scan.read)
+        return {index: Evidence.of(self._scan, index, self._guess(index)) for index in indices}
+
+    def _judge(self, guessed: list[int]) -> tuple[bool, str | None]:
+        """Whether the inside is to be corrected, and why the prior cannot be trusted with these slices, if so."""
+        run, scan, unfit = self._run, self._scan, None
+        evidence = self._examine([index for index in self._sample if run.learned or index in self._copied])
+        if guessed and not run.learned:
+            unfit = "A finished volume holds no measured rays to extrapolate"
+        elif guessed:
+            own = {i: one for i, one in evidence.items() if i not in self._copied} or self._examine(_spread(guessed))
+            if cause := self._outpainter.why_not({index: one.unbiased for index, one in own.items()}):
+                unfit = f"The model does not fit this scan ({cause})"
+                evidence = {index: one for index, one in evidence.items() if index in self._copied}
+
+        rays, inside = stated_rays(scan.stack, scan.field), run.settings.inside
+        has_rim = bool(unfit) and any(scan.edge(index).has_rim(scan.read(index)) for index in self._sample)
+        marks = scan.stack.volume.generated
+        extended = marks is not None and (scan.stack.upright(marks)[self._sample] >= GENERATED).mean() > EXTENDED
+        if inside == "auto" and extended:
+            cupped = False
+        elif inside == "auto":
+            cupped = has_rim or (bool(evidence) and is_cupped(list(evidence.values()), rays, streaked=self._streaked))
+        else:
+            cupped = inside == "correct"
+        self._flattens = cupped and bool(unfit)
+        if not cupped:
+            cause = "The scan shows no bright rim" if not evidence else "The scan shows no clear cupping"
+            if inside == "keep":
+                cause = "The inside was to be kept"
+            elif extended:
+                cause = "An earlier run extended this scan"
+            elif rays == "complete":
+                cause = "The header says that the rays reached past this field"
+            elif self._streaked:
+                cause = "Metal hides whether the scan is cupped"
+            run.note(f"{cause}, so every value inside the field was kept.")
+        if self._has_metal and inside != "keep" and (cupped or rays != "complete"):
+            run.note("Metal is in the way, so correct it in the same run (--metal on the command line).")
+        return cupped, unfit
+
+    def _outline(self, guessed: list[int], *, cupped: bool) -> Outliner:
+        """Encode the slices that no reference covers, fit their biases, and estimate their outlines."""
+        outpainter, read = self._outpainter, self._biases.fit if cupped else self._scan.read
+        for index, views in outpainter.plan(guessed, biased=cupped).items():
+            outpainter.look(index, views)
+            outpainter.search(index, read)
+            self._run.report([], 1)
+        self._reported = len(guessed)
+        outliner = Outliner(self._run, self._scan, outpainter, cupped=cupped)
+        for index in guessed:
+            outliner.see(index, read(index))
+            self._run.report([], 0)
+        return outliner
+
+    def _inside(self, index: int) -> Tensor | None:
+        """A slice's new values inside the field, if it gets any."""
+        if index in self._biases:
+            return self._biases.unbiased(index)
+        if self._flattens and index in self._cut:
+            return self._scan.edge(index).flattened(self._scan.read(index))
+        return None
+
+    def _image(self, index: int) -> Tensor:
+        inside = self._inside(index)
+        return self._scan.read(index) if inside is None else inside
+
+    def _assemble(self, outliner: Outliner | None, guessed: list[int]) -> Extension:
+        run, scan, reference = self._run, self._scan, self._reference
+        reaches_mm = [outliner.reach_mm(index, scan.centre) for index in guessed] if outliner else []
+        reach_mm = max([*reaches_mm, reference.reach_mm if reference else 0])
+        needed_mm = width_to_hold(max(reach_mm, scan.field.radius_mm * scan.field.circular)) if reach_mm else 0
+        extension = Extension(scan.stack, scan.field, run.settings.fov_mm or needed_mm)
+        if reach_mm:
+            run.record.found["fov_mm"] = extension.fov_mm
+        if 2 * reach_mm > extension.fov_mm:
+            run.note(f"The patient reaches past the chosen {extension.fov_mm:g} mm, and needs {needed_mm:g}.")
+        painter = outliner and Painter(run, scan, extension, outliner, [self._image(i) for i in _spread(guessed)])
+
+        drawn, total_hu, count, largest_hu = set(guessed), 0.0, 0, 0.0
+        for done, index in enumerate(self._chosen):
+            inside, method, misfit_hu = self._inside(index), None, None
+            image = scan.read(index) if inside is None else inside
+            if inside is not None:
+                method = "lsr" if index in self._biases else "flatten"
+                change_hu = abs(
+                    extension.write_inside(index, hounsfield(inside[0]), scan.edge(index).known.cpu().numpy())
+                )
+                total_hu, count = total_hu + float(change_hu.sum()), count + change_hu.size
+                largest_hu = max(largest_hu, float(change_hu.max(initial=0)))
+            if reference and index in self._copied:
+                method = "reference"
+                extension.write_outside(index, *reference.outside(index, extension, image))
+            elif painter:
+                extension.write_outside(index, painter.paint(index, image, is_cut=index in drawn), GENERATED)
+                method, misfit_hu = "lsr", self._outpainter.misfit_hu(index, image)
+            steps = self._outpainter.steps.get(index, 0) if method == "lsr" else 0
+            entry = SliceRecord(index=index, task="truncation", method=method or "", misfit_hu=misfit_hu, steps=steps)
+            run.report([entry] if method else [], done >= self._reported)
+        if count:
+            run.record.found |= {"inside_change_hu": total_hu / count, "largest_inside_change_hu": largest_hu}
+            run.note(
+                f"Removing cupping changed tissue by {total_hu / count:.0f} HU on average, {largest_hu:.0f} at most."
             )
-        return torch.stack(pooled)
+        return extension
 
-    def _joined(self, scan: Tensor, whole: Tensor) -> Tensor:
-        """The scan set into the generated image. Their difference at the edge fades outward, which leaves no seam."""
-        window, sigma = (slice(None), *self._extension.window), SEAM_MM / max(self._stack.grid.pixel_mm)
-        known, difference = torch.zeros_like(whole[:1]), torch.zeros_like(whole)
-        known[window], difference[window] = self._known, (scan - whole[window]) * self._known
-        carried = (whole + 2 * blur(difference.clamp(-0.3, 0.3), sigma)).clamp_(min=0)
-        return torch.where(known > 0, whole + difference, carried)
 
-    def flatten(self) -> None:
-        """Take off a bright rim with nothing learned, and leave the outside empty."""
-        run, stack, extension = self._run, self._stack, self._extension
-        if not self._edge.has_rim(self._sample):
-            run.note("The scan shows no bright rim, so every scanned value was kept.")
-            run.report([], len(self._indices))
-            return
-        for batch in run.batches(self._indices, stack.positions_mm, extension.grid):
-            whole = self._sample.new_zeros(len(batch), *extension.grid.shape)
-            whole[(slice(None), *extension.window)] = self._edge.flattened(self._read(batch))
-            extension.write(batch, hounsfield(whole), inside=True, outside=False)
-            run.report(slice_records(batch, "truncation", "flatten"), len(batch))
+def _spread(indices: list[int]) -> list[int]:
+    """A few of these slices, evenly spread."""
+    return sorted({indices[int((k + 0.5) * len(indices) / SAMPLED_SLICES)] for k in range(SAMPLED_SLICES)})

@@ -1,13 +1,16 @@
-"""Circles and rectangles in the outline of a mask. Places are in mm (down, right) of the slice's middle."""
+"""The shapes of fields, and how to recognise them in a mask. Places are in mm (down, right) of the slice's middle."""
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from scipy import spatial
 
 from ..tomo.geometry import Grid, centred
+from ..volume.stack import Stack
 
 ON_CIRCLE_PIXELS = 1.5  # the pixels along a circle lie up to 1.4 inside it
 NEAR_CIRCLE_PIXELS = 6.0
@@ -17,6 +20,61 @@ RUN = 20  # points over which the steps of the pixels average out
 FEWEST_POINTS = 12
 TRIALS = 150
 FILLED_RECTANGLE = 0.97  # no body fills its bounding rectangle so well
+
+
+@dataclass(frozen=True)
+class Field:
+    """The part of each slice that the scanner reconstructed from measured rays.
+
+    Attributes:
+        centre: In mm (down, right) of the slice's middle.
+        circular: False for a rectangle; the radius then reaches its corners.
+        source: What shows the edge. With `image` nothing does, and the field ends where the image does.
+        sides_mm: A rectangle's height and width, if padding surrounds it.
+        turn: That rectangle's clockwise turn in radians.
+        slices: Each slice's radius and centre, where they vary: a cone-beam volume narrows toward its ends, and
+            registration tilts it. `radius_mm` is then the full radius.
+    """
+
+    radius_mm: float
+    centre: tuple[float, float] = (0.0, 0.0)
+    circular: bool = True
+    source: Literal["given", "padding", "header", "rim", "image"] = "given"
+    sides_mm: tuple[float, float] | None = None
+    turn: float = 0.0
+    slices: tuple[tuple[float, tuple[float, float]], ...] = dataclasses.field(default=(), repr=False)
+
+    def at(self, index: int) -> Field:
+        """The field of one slice."""
+        if not self.slices:
+            return self
+        radius_mm, centre = self.slices[index]
+        return dataclasses.replace(self, radius_mm=radius_mm, centre=centre, slices=())
+
+    def depth_mm(self, grid: Grid) -> np.ndarray:
+        """How far inside the edge each pixel's centre lies; negative outside."""
+        if self.sides_mm is None:
+            return self.radius_mm - grid.distance_mm(self.centre)
+        down, right = (centred(n, mm) - at for n, mm, at in zip(grid.shape, grid.pixel_mm, self.centre, strict=True))
+        upright = (right + 1j * down[:, None]) * np.exp(-1j * self.turn)
+        return np.minimum(self.sides_mm[0] / 2 - abs(upright.imag), self.sides_mm[1] / 2 - abs(upright.real))
+
+    def inside(self, grid: Grid) -> np.ndarray:
+        return self.depth_mm(grid) >= -1e-3
+
+    def describe(self, stack: Stack) -> str:
+        """A sentence that names the field."""
+        if self.source == "image":
+            return "No edge of a field was found, so the field is taken to end where the image does."
+        left, posterior = (round(mm) for mm in stack.to_patient(self.centre))
+        shape = f"a circle {2 * self.radius_mm:.0f} mm wide"
+        if self.sides_mm:
+            shape = f"a rectangle of {self.sides_mm[1]:.0f} x {self.sides_mm[0]:.0f} mm"
+        source = {"given": "as given", "header": "from the header"}.get(self.source, f"found from its {self.source}")
+        narrows = any(0 < radius_mm < self.radius_mm for radius_mm, _ in self.slices)
+        return (
+            f"The field, {source}, is {shape} around ({left}, {posterior}) mm{' that narrows at the ends' * narrows}."
+        )
 
 
 @dataclass(frozen=True)
@@ -36,7 +94,7 @@ class Arc:
     exact: bool
 
 
-class Outline:
+class Border:
     """The outermost marked pixels of each row and column of a mask."""
 
     def __init__(self, mask: np.ndarray, grid: Grid) -> None:

@@ -1,0 +1,184 @@
+"""The patient beyond the field: a sharp skin where the skin network puts it, the prior's values beneath, air beyond.
+
+Everything is drawn along spokes that start at the field's edge, so nothing arises apart from what the field cuts.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+from torch.nn import functional
+
+from ..pipelines.run import Run
+from ..prior.skin import SPOKES, load_skin, sample_radii, spoke_angles
+from ..tomo.geometry import Grid
+from .couch import Couch
+from .extension import Extension
+from .field import LEAST_CUT_MM
+from .outpainting import Outpainter
+from .scan import CutScan, places, sample
+
+FINE_SPOKES = 4 * SPOKES
+STEP_MM = 2.0  # along a spoke; the prior resolves no more
+RESOLUTION_MM = 0.9  # the blur that gives a slice the look of the network's 2 mm training slices
+SOLID = 0.5
+SUBCUTANEOUS = 0.92  # fat and skin together
+SUBCUTANEOUS_MM = 3.0, 7.0  # down to the first depth all is subcutaneous, and from the second on all is the prior's
+SEAM_MM = 5.0  # the scan's difference from the prior at the edge fades over this distance
+STEEPEST, SHALLOWEST = 3.0, 0.1  # how the skin may leave the edge, in mm outward for each mm along it
+THINNEST_MM = 1.5  # of tissue beyond a cut
+# The prior's skin counts half where the network expects to err by this much. Only the prior can read the mass outside
+# from the cupping.
+EVEN_ERROR_MM, CUPPED_EVEN_ERROR_MM = 7.0, 3.0
+PRIOR_REACH = 2.5  # in expected errors: how far from the network's skin the prior's may lie
+
+
+class Outliner:
+    """Estimates each slice's outline with `see`, and then draws them, each with its neighbours' help."""
+
+    def __init__(self, run: Run, scan: CutScan, outpainter: Outpainter, *, cupped: bool) -> None:
+        self._run, self._scan, self._outpainter = run, scan, outpainter
+        self._network = load_skin(run.device)
+        self._even_mm = CUPPED_EVEN_ERROR_MM if cupped else EVEN_ERROR_MM
+        self._coarse, self._fine = (scan.directions(spoke_angles(n, run.device)) for n in (SPOKES, FINE_SPOKES))
+        self._skins: dict[int, Tensor] = {}  # the skin's radius times its weight, and the weight
+        self._edge_values: dict[int, Tensor] = {}
+        self._outlines: dict[int, tuple[Tensor, Tensor]] = {}
+        self._errors_mm: list[float] = []
+
+    def see(self, index: int, unbiased: Tensor) -> None:
+        scan, grid = self._scan, self._scan.stack.grid
+        smooth = scan.edge(index).smoothed(unbiased, RESOLUTION_MM)
+        edge_mm = scan.edge_mm(index, self._coarse)
+        samples = sample(smooth, grid, scan.origin + self._coarse[:, None] * sample_radii(edge_mm))
+        both = self._network(torch.stack([samples, samples.flip(0)]), torch.stack([edge_mm, edge_mm.flip(0)]))
+        beyond_mm, error_mm = ((straight + mirrored.flip(0)) / 2 for straight, mirrored in both)
+        skin_mm = edge_mm + beyond_mm
+        priors_mm = self._priors_skin_mm(index, skin_mm, PRIOR_REACH * error_mm)
+        skin_mm = torch.lerp(skin_mm, priors_mm, (beyond_mm > 0) * error_mm / (error_mm + self._even_mm))
+        self._skins[index] = torch.stack([skin_mm, torch.ones_like(skin_mm)]) / (error_mm + 1)
+        self._errors_mm += error_mm[beyond_mm > 0].tolist()
+        last_mm = scan.edge_mm(index, self._fine) - max(grid.pixel_mm)
+        self._edge_values[index] = sample(smooth, grid, scan.origin + self._fine * last_mm)
+
+    @property
+    def error_mm(self) -> float:
+        """The mean error that the network expects of the outlines seen so far, where the field cuts them."""
+        return float(np.mean(self._errors_mm or [0]))
+
+    def _prior(self, index: int, directions: Tensor, radii_mm: Tensor) -> Tensor:
+        """The prior's image along spokes. Its canvas lies upright around the field's centre."""
+        scan, canvas = self._scan, self._outpainter.canvas
+        at = scan.origin - scan.centre + directions[:, None] * radii_mm
+        return sample(self._outpainter.whole(index), canvas.grid, at * complex(np.exp(-1j * canvas.roll)), "zeros")
+
+    def _priors_skin_mm(self, index: int, near_mm: Tensor, reach_mm: Tensor) -> Tensor:
+        """The radius of the prior's outermost tissue, within reach of another outline."""
+        radii_mm = near_mm[:, None] + reach_mm[:, None] * torch.linspace(-1, 1, 33, device=near_mm.device)
+        solid = (4 * (_densest_beyond(self._prior(index, self._coarse, radii_mm)) - SUBCUTANEOUS / 2) + 0.5).clamp(0, 1)
+        return radii_mm[:, 0] + torch.trapezoid(solid, radii_mm)
+
+    def _beyond_mm(self, index: int) -> Tensor:
+        """How far the patient reaches past the edge along each of the fine spokes; zero where the edge lies in air."""
+        weighted, weight = self._scan.pooled(index, self._skins)
+        coarse = weighted / weight - self._scan.edge_mm(index, self._coarse)
+        ring = torch.cat([coarse[-2:], coarse, coarse[:2]]).view(1, 1, 1, -1)
+        ratio = FINE_SPOKES // SPOKES
+        fine = functional.interpolate(ring, scale_factor=(1, ratio), mode="bicubic").flatten()[2 * ratio : -2 * ratio]
+        arc_mm = float(self._scan.edge_mm(index, self._fine).mean()) * 2 * np.pi / FINE_SPOKES
+        solid = (self._edge_values[index] > SOLID).cpu().numpy()
+        return self._run.tensor(anchored(fine.cpu().numpy(), solid, arc_mm))
+
+    def _outline(self, index: int) -> tuple[Tensor, Tensor]:
+        """The edge's distance along the fine spokes, and the skin's beyond it."""
+        if index not in self._outlines:
+            self._outlines[index] = self._scan.edge_mm(index, self._fine), self._beyond_mm(index)
+        return self._outlines[index]
+
+    def reach_mm(self, index: int, around: complex) -> float:
+        """How far from a place the drawn patient reaches."""
+        edge_mm, beyond_mm = self._outline(index)
+        skin = self._scan.origin + self._fine * (edge_mm + beyond_mm)
+        return float(((skin - around).abs() * (beyond_mm > 0)).max())
+
+    def draw(self, index: int, radius_mm: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
+        """The tissue's value and share in pixels outside the field, by their distance and angle from the origin."""
+        edge_mm, beyond_mm = self._outline(index)
+        skin_mm = edge_mm + beyond_mm
+        first_mm = float(edge_mm.min()) - STEP_MM
+        radii_mm = torch.arange(first_mm, float(skin_mm.max()) + 2 * STEP_MM, STEP_MM, device=edge_mm.device)
+        past_mm, depth_mm = radii_mm - edge_mm[:, None], skin_mm[:, None] - radii_mm
+
+        # An unsure prior fades out toward its skin. Where nothing solid follows, it is raised to fat.
+        values = self._prior(index, self._fine, radii_mm).clamp(min=0.01)
+        values = values * (SUBCUTANEOUS / _densest_beyond(values)).clamp(min=1)
+        at_edge = values.gather(1, past_mm.abs().argmin(1, keepdim=True))
+        seam = self._edge_values[index].clamp(max=2.5)[:, None] - at_edge
+        values = (values + seam * torch.exp(-past_mm.clamp(min=0) / SEAM_MM)).clamp(min=0)
+        deep = ((depth_mm - SUBCUTANEOUS_MM[0]) / (SUBCUTANEOUS_MM[1] - SUBCUTANEOUS_MM[0])).clamp(0, 1)
+        values = SUBCUTANEOUS + deep * (values - SUBCUTANEOUS)
+
+        # The skin's own depth is interpolated, and not its image, so that it is one pixel sharp on any grid.
+        slope = (skin_mm.roll(-1) - skin_mm.roll(1)) / (skin_mm * 4 * torch.pi / FINE_SPOKES)
+        depth_mm = (depth_mm - 2 * STEP_MM * (beyond_mm[:, None] == 0)) / (1 + slope[:, None] ** 2).sqrt()
+        table = Grid((FINE_SPOKES + 2, len(radii_mm)), (2 * np.pi / FINE_SPOKES, STEP_MM))
+        at = torch.complex(radius_mm - float(radii_mm.mean()), angle - torch.pi)
+        value, depth = (sample(torch.cat([x[-1:], x, x[:1]])[None], table, at) for x in (values, depth_mm))
+        return value, (0.5 + depth / (1.5 * max(self._scan.stack.grid.pixel_mm))).clamp(0, 1)
+
+
+def _densest_beyond(spokes: Tensor) -> Tensor:
+    return spokes.flip(-1).cummax(-1).values.flip(-1)
+
+
+def anchored(beyond_mm: np.ndarray, solid: np.ndarray, arc_mm: float) -> np.ndarray:
+    """An outline that meets the edge of the field exactly where the scanned skin does.
+
+    Args:
+        beyond_mm: The estimated distance from the edge to the skin, for each spoke around the field.
+        solid: Whether the scan shows tissue where the spoke crosses the edge.
+        arc_mm: The distance between spokes there.
+    """
+    count = len(solid)
+    beyond_mm, solid = np.tile(beyond_mm, 3), np.tile(solid, 3)
+    # A gap that the outline passes well clear of is lung or gas. A sliver that it does not pass is couch or clothing.
+    gaps, _ = ndimage.label(~solid)
+    body = solid | ~np.isin(gaps, gaps[beyond_mm < THINNEST_MM])
+    parts, _ = ndimage.label(body)
+    wide = np.bincount(parts) * arc_mm > LEAST_CUT_MM
+    body &= wide[parts] | np.isin(parts, parts[beyond_mm > 2 * THINNEST_MM])
+    from_air_mm = ndimage.distance_transform_edt(body) * arc_mm if not body.all() else np.inf
+    least_mm = np.minimum(SHALLOWEST * from_air_mm, THINNEST_MM)
+    return beyond_mm.clip(least_mm, STEEPEST * from_air_mm)[count : 2 * count].astype(np.float32)
+
+
+class Painter:
+    """Puts the outliner's patient and the couch into an extension's new pixels."""
+
+    def __init__(self, run: Run, scan: CutScan, extension: Extension, outliner: Outliner, images: list[Tensor]) -> None:
+        self._run, self._extension, self._outliner = run, extension, outliner
+        self._origin = scan.origin
+        stack, upright = scan.stack, np.exp(-1j * scan.stack.roll)
+        at = (places(extension.grid) + extension.shift - scan.origin) * upright
+        self._radius_mm, self._angle = abs(at).astype(np.float32), (np.angle(1j * at) % (2 * np.pi)).astype(np.float32)
+        own = places(stack.grid)
+        in_image_mm = np.minimum(stack.grid.size_mm[0] / 2 - abs(own.imag), stack.grid.size_mm[1] / 2 - abs(own.real))
+        depth_mm = np.minimum(scan.field.depth_mm(stack.grid), in_image_mm)
+        typical = torch.cat(images).median(0).values.cpu().numpy()
+        self._couch = Couch(typical, stack.grid, (own - scan.origin) * upright, depth_mm)
+        self._sheets = [sheet.astype(np.float32) for sheet in self._couch.draw(at)]
+
+    def paint(self, index: int, image: Tensor, *, is_cut: bool) -> np.ndarray:
+        """The HU of a slice's new pixels."""
+        new, run = self._extension.new(index), self._run
+        density = np.zeros(new.shape, np.float32)
+        for sheet, present in zip(self._sheets, self._couch.present(image[0].cpu().numpy()), strict=True):
+            if present:
+                np.maximum(density, sheet, out=density)
+        if is_cut:
+            near = new & (self._radius_mm < self._outliner.reach_mm(index, self._origin) + 5)
+            value, share = self._outliner.draw(index, run.tensor(self._radius_mm[near]), run.tensor(self._angle[near]))
+            density[near] = torch.lerp(run.tensor(density[near]), value, share).cpu().numpy()
+        return 1000 * (density[new] - 1)
