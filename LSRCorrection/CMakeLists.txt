@@ -20,4 +20,5 @@ slicerMacroBuildScriptedModule(
 
 if(BUILD_TESTING)
   slicer_add_python_unittest(SCRIPT ${MODULE_NAME}.py)
+  slicer_add_python_test(SCRIPT "${CMAKE_CURRENT_SOURCE_DIR}/../Testing/slicer_tests/in_slicer.py")
 endif()

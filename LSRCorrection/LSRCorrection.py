@@ -18,8 +18,11 @@ from slicer.ScriptedLoadableModule import (
 )
 
 if TYPE_CHECKING:
-    from LSRCorrectionLib.nodes import Node
-    from LSRCorrectionLib.panel import Panel
+    import os
+
+    from lsr_ct.record import Record
+    from LSRCorrectionLib.ui.panel import Panel
+    from slicer import vtkMRMLModelNode, vtkMRMLScalarVolumeNode, vtkMRMLSegmentationNode
 
 
 class LSRCorrection(ScriptedLoadableModule):
@@ -36,14 +39,14 @@ class LSRCorrection(ScriptedLoadableModule):
         )
         self.parent.acknowledgementText = _(
             "After Kabelac et al., Latent space reconstruction for missing data problems in CT, Medical Physics 2025, "
-            "doi 10.1002/mp.17910."
+            '<a href="https://doi.org/10.1002/mp.17910">doi 10.1002/mp.17910</a>.'
         )
         slicer.app.connect("startupCompleted()", self.onStartupCompleted)
 
     def onStartupCompleted(self) -> None:
-        from LSRCorrectionLib.layouts import register_layouts
+        from LSRCorrectionLib.ui.layouts import open_version_1_scenes
 
-        register_layouts()  # a saved scene may name one before the panel is ever opened
+        open_version_1_scenes()
         if hasattr(slicer.modules, "sampledata"):
             import SampleData
 
@@ -65,14 +68,16 @@ class LSRCorrectionWidget(ScriptedLoadableModuleWidget):
     panel: Panel | None = None
 
     def setup(self) -> None:
-        from LSRCorrectionLib.panel import Panel
+        from LSRCorrectionLib.ui.panel import Panel
 
         ScriptedLoadableModuleWidget.setup(self)
         form = slicer.util.loadUI(self.resourcePath("UI/LSRCorrection.ui"))
         self.layout.addWidget(form)
         self.ui = slicer.util.childWidgetVariables(form)
         self.logic = LSRCorrectionLogic()
-        self.panel = Panel(self.ui, self.logic)
+        self.panel = Panel(self.ui, self.logic.getParameterNode)
+        if self.parent.isEntered:  # Reload calls setup, but not enter
+            self.panel.enter()
 
     def enter(self) -> None:
         if self.panel:
@@ -95,73 +100,115 @@ class LSRCorrectionLogic(ScriptedLoadableModuleLogic):
 
     def correctMetal(
         self,
-        inputVolume: Node,
-        outputVolume: Node = None,
+        inputVolume: vtkMRMLScalarVolumeNode,
+        outputVolume: vtkMRMLScalarVolumeNode | None = None,
         thresholdHU: float | None = None,
-        *,
-        segmentation: Node = None,
-        segmentID: str = "",
         **settings: Any,
-    ) -> Node:
+    ) -> vtkMRMLScalarVolumeNode:
         """Remove metal artifacts and return the output volume, a new one unless `outputVolume` is given.
 
-        The metal is the given segment, or every voxel from `thresholdHU` up, or else what the engine finds.
+        The metal is `segmentID` of `segmentation`, or every voxel from `thresholdHU` up, or else what the engine finds.
         """
-        from LSRCorrectionLib import nodes, segments
-
-        nodes.voxels_of(inputVolume)
-        mask = None if segmentation is None else segments.read_segment(segmentation, segmentID, inputVolume)
-        return self._correct(inputVolume, outputVolume, mask, metal=True, threshold_hu=thresholdHU, **settings)
+        return self._correct(inputVolume, outputVolume, None, metal=True, threshold_hu=thresholdHU, **settings)
 
     def correctTruncation(
         self,
-        inputVolume: Node,
-        outputVolume: Node = None,
+        inputVolume: vtkMRMLScalarVolumeNode,
+        outputVolume: vtkMRMLScalarVolumeNode | None = None,
         fomRadiusMm: float | None = None,
-        fovMm: float = 500,
+        fovMm: float | None = None,
         alsoMetal: bool = False,
+        *,
+        referenceVolume: vtkMRMLScalarVolumeNode | None = None,
         **settings: Any,
-    ) -> Node:
-        """Remove truncation artifacts, extend the field to `fovMm` and return the output volume."""
-        settings = dict(truncation=True, metal=alsoMetal, fom_radius_mm=fomRadiusMm, fov_mm=fovMm, **settings)
-        return self._correct(inputVolume, outputVolume, None, **settings)
+    ) -> vtkMRMLScalarVolumeNode:
+        """Remove truncation artifacts, extend the field to `fovMm` or as the patient needs, and return the output.
 
-    def loadSample(self) -> Node:
+        With `referenceVolume`, an earlier and complete scan of the patient, the anatomy outside is copied from that.
+        """
+        settings = dict(truncation=True, metal=alsoMetal, fom_radius_mm=fomRadiusMm, fov_mm=fovMm, **settings)
+        return self._correct(inputVolume, outputVolume, referenceVolume, **settings)
+
+    def makeSurfaces(
+        self, outputVolume: vtkMRMLScalarVolumeNode, boneHU: float | None = None
+    ) -> list[vtkMRMLModelNode]:
+        """Return a model of a result's bone, and one of its implant if it has any."""
+        from LSRCorrectionLib.logic.surfaces import BONE_HU, make_surfaces
+
+        return make_surfaces(outputVolume, BONE_HU if boneHU is None else boneHU)
+
+    def saveAsDICOM(self, outputVolume: vtkMRMLScalarVolumeNode, folder: str | os.PathLike[str]) -> None:
+        """Write a result into a new or empty folder, as a series derived from its input in the DICOM database."""
+        from LSRCorrectionLib.logic.runs import DicomExport
+
+        DicomExport(outputVolume, folder).finish()
+
+    def loadSample(self) -> vtkMRMLScalarVolumeNode:
         """Generate a scan with implants and a truncated field. It needs no download."""
-        from LSRCorrectionLib.runs import Sample
+        from LSRCorrectionLib.logic.runs import Sample
 
         return Sample().finish()
 
-    def getRecord(self, outputVolume: Node) -> Any:
-        """The `lsr_ct.record.Record` of the run that made a volume, or `None`."""
-        from LSRCorrectionLib.output import record_of
+    def getRecord(self, outputVolume: vtkMRMLScalarVolumeNode) -> Record | None:
+        """The account of the run that made a volume."""
+        from LSRCorrectionLib.logic.output import record_of
 
         return record_of(outputVolume)
 
     def installPackages(self, projector: str = "torch") -> None:
         """Install the Python packages that are missing, without asking."""
-        from LSRCorrectionLib import packages
+        from LSRCorrectionLib.logic import packages, runs
 
-        packages.install(packages.missing(projector))
+        runs.install_now(packages.missing(projector))
 
     def getBatchScriptPath(self) -> str:
         from LSRCorrectionLib import MODULE_FOLDER
 
         return str(MODULE_FOLDER / "Resources" / "Scripts" / "LSRBatch.py")
 
-    def _correct(self, source: Node, target: Node, mask: Any, **settings: Any) -> Node:
-        from LSRCorrectionLib.runs import Correction, settings_from
+    def _correct(
+        self,
+        source: vtkMRMLScalarVolumeNode,
+        target: vtkMRMLScalarVolumeNode | None,
+        reference: vtkMRMLScalarVolumeNode | None,
+        segmentation: vtkMRMLSegmentationNode | None = None,
+        segmentID: str = "",
+        **settings: Any,
+    ) -> vtkMRMLScalarVolumeNode:
+        from LSRCorrectionLib.logic import nodes, runs, segments  # isort: skip  (puts our own engine first on the path)
+        from lsr_ct.settings import Settings
 
-        return Correction(source, target, settings_from(settings), mask).finish()
+        nodes.voxels_of(source)
+        mask = None if segmentation is None else segments.read_metal(segmentation, segmentID, source)
+        return runs.Correction(source, target, Settings.from_dict(settings), mask, reference).finish()
 
 
 class LSRCorrectionTest(ScriptedLoadableModuleTest):
+    """The check behind Reload and Test. It needs no download and leaves the user's scene as it found it."""
+
     def runTest(self) -> None:
         self.test_correctsTheSample()
 
     def test_correctsTheSample(self) -> None:
-        from LSRCorrectionLib.selftest import check_sample
+        from LSRCorrectionLib.logic import nodes, output, packages
 
+        if absent := packages.missing():
+            self.skipTest(f"Missing packages: {', '.join(absent)}. Press Apply once to install them.")
         self.delayDisplay("Generating and correcting the sample")
-        check_sample(self, LSRCorrectionLogic())
+        logic, middle = LSRCorrectionLogic(), 2
+        made = [source := logic.loadSample()]
+        try:
+            before = nodes.voxels_of(source).copy()
+            result = logic.correctTruncation(source, fovMm=420, alsoMetal=True, slices=(middle, middle))
+            made += [result, *map(result.GetNodeReference, (output.REGION_ROLE, output.IMPLANT_ROLE))]
+            after, record = nodes.voxels_of(result), logic.getRecord(result)
+            self.assertTrue((nodes.voxels_of(source) == before).all(), "the input was changed")
+            self.assertEqual(record and {entry.task for entry in record.slices}, {"metal", "truncation"})
+            self.assertGreater(after[middle].max(), 2500, "the implant was not put back")
+            tissue_before, tissue_after = (int((voxels[middle] > -300).sum()) for voxels in (before, after))
+            self.assertGreater(tissue_after, 1.05 * tissue_before, "no anatomy was added outside the field")
+            self.assertNotIn(None, made, "the outline or the implant is missing")
+        finally:
+            for node in made:
+                nodes.remove(node)
         self.delayDisplay("Test passed")

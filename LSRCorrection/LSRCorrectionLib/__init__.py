@@ -1,4 +1,4 @@
-"""The Slicer side of LSR. Only `worker`, which runs in a child process, ever reaches torch."""
+"""The Slicer side of LSR. Only `logic.worker`, which runs in a child process, ever reaches torch."""
 
 import sys
 from pathlib import Path

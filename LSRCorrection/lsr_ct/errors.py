@@ -6,6 +6,8 @@ has a type of its own, and each front end looks up its words for that type with 
 
 from collections.abc import Mapping
 
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "failed to allocate", "bad_alloc")
+
 
 class LsrError(Exception):
     """Something the user can put right. The message is one line: the cause, then the next step."""
@@ -78,3 +80,25 @@ def worded(error: LsrError, next_steps: NextSteps) -> str:
     if isinstance(error, ChoiceError):
         return f"{error.args[0]} {next_steps.get(type(error), error.next_step)}"
     return str(error)
+
+
+def as_lsr_error(error: BaseException) -> LsrError | None:
+    """The failure as one that the user can put right, or `None` if it is a fault of the program."""
+    if isinstance(error, LsrError):
+        return error
+    text = str(error)
+    short_of_memory = isinstance(error, RuntimeError) and any(sign in text.lower() for sign in OUT_OF_MEMORY)
+    if short_of_memory and "CUDA" in text:
+        return DeviceError("The graphics card ran out of memory.")
+    if short_of_memory or isinstance(error, MemoryError):
+        return LsrError("The computer ran out of memory. Close other programs, or split the scan along its axis.")
+    if isinstance(error, OSError):
+        where = f": {error.filename}" if error.filename else ""
+        return LsrError(f"{error.strerror or text}{where}. Check the path and the disk.")
+    return None
+
+
+def explain(error: BaseException) -> str | None:
+    """The failure in one line, as the `lsr` command words it, or `None` if it is a fault of the program."""
+    known = as_lsr_error(error)
+    return None if known is None else " ".join(worded(known, COMMAND_STEPS).split())

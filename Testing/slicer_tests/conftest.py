@@ -1,6 +1,8 @@
-"""Every test here runs the CMake-staged module, from a path with spaces and accents, on a real MRML scene."""
+"""These tests run inside the Slicer application, or on stand-ins for it around a real MRML scene.
 
-import functools
+On the stand-ins they run the CMake-staged module, from a path with spaces and accents.
+"""
+
 import os
 import sys
 import tempfile
@@ -8,50 +10,81 @@ import tempfile
 import lsr_ct  # noqa: F401  (before the staged copy is on the path, so that the other tests keep the checkout's)
 import pytest
 
-slicer = pytest.importorskip("slicer")
-pytest.importorskip("PySide6")
+IN_SLICER = hasattr(sys.modules.get("slicer"), "app")
+if not IN_SLICER and os.environ.get("CI") != "true":  # in CI a missing package is a failure
+    pytest.importorskip("slicer")
+    pytest.importorskip("PySide6")
 
-import vtk  # noqa: E402
-from slicer_tests.stand_ins import core, staging  # noqa: E402
-from slicer_tests.stand_ins.user import User  # noqa: E402
+import slicer  # noqa: E402
+from slicer_tests import scenes  # noqa: E402
+from slicer_tests.stand_ins import staging  # noqa: E402
+from slicer_tests.user import User  # noqa: E402
+
+if not IN_SLICER:
+    from slicer_tests.stand_ins import application, core
 
 
 @pytest.fixture(scope="session")
 def staged(tmp_path_factory):
-    folder = staging.stage(tmp_path_factory.mktemp("slicer") / "Extensions de José")
-    core.add_module_folder(folder)
-    return folder
+    return staging.stage(tmp_path_factory.mktemp("slicer") / "Extensions de José")
+
+
+@pytest.fixture(scope="session")
+def running(request, tmp_path_factory):
+    """The application. Yields a list that receives each warning and error of its log."""
+    complaints = []
+    if IN_SLICER:
+        import ctk
+
+        model = slicer.app.errorLogModel()
+
+        def note(level):
+            if level >= ctk.ctkErrorLogLevel.Warning:
+                complaints.append(model.logEntryDescription(model.logEntryCount() - 1))
+
+        assert model.connect("entryAdded(ctkErrorLogLevel::LogLevel)", note)
+        slicer.util.mainWindow().resize(1366, 730)
+    else:
+        core.add_module_folder(request.getfixturevalue("staged"))
+        application.start(tmp_path_factory.mktemp("application"), complaints.append)
+    return complaints
 
 
 @pytest.fixture(autouse=True)
-def temporary(staged, tmp_path, monkeypatch):
+def temporary(running, tmp_path, monkeypatch):
     """Slicer's temporary folder, which no test may leave anything in, and its launcher."""
     folder = tmp_path / "Données temporaires"
     folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    monkeypatch.setenv("PATH", f"{staging.write_launcher(tmp_path / 'Slicer bin')}{os.pathsep}{os.environ['PATH']}")
+    if not IN_SLICER:
+        launcher = staging.write_launcher(tmp_path / "Slicer bin")
+        monkeypatch.setenv("PATH", f"{launcher}{os.pathsep}{os.environ['PATH']}")
     yield folder
     assert not [path.name for path in folder.glob("lsr-*")]
 
 
 @pytest.fixture
-def application_logic(tmp_path, monkeypatch):
-    """A new scene. The test fails on any exception that a slot or an observer swallowed, and on any VTK error."""
-    swallowed, window, usual = [], vtk.vtkStringOutputWindow(), vtk.vtkOutputWindow.GetInstance()
-    monkeypatch.setattr(sys, "excepthook", lambda kind, error, trace: swallowed.append(error))
-    vtk.vtkOutputWindow.SetInstance(window)
-    for name in ("mrmlScene", "modules"):
-        monkeypatch.setattr(slicer, name, None, raising=False)
-    yield core.new_scene(tmp_path)
-    vtk.vtkOutputWindow.SetInstance(usual)
-    if swallowed:
-        raise swallowed[0]
-    assert "ERROR" not in window.GetOutput(), window.GetOutput()
+def log(running, monkeypatch):
+    """What Slicer's log complains of, and the exceptions that slots and observers swallow. It must end empty."""
+    running.clear()
+    monkeypatch.setattr(sys, "excepthook", lambda kind, error, trace: running.append(error))
+    yield running
+    for error in running:
+        if isinstance(error, BaseException):
+            raise error
+    # Slicer logs this by chance, when a new node gets the address of one from a closed scene.
+    assert not [line for line in running if "DataNodeCache inconsistency" not in line]
 
 
 @pytest.fixture
-def scene(application_logic):
-    return slicer.mrmlScene
+def scene(log):
+    yield slicer.mrmlScene
+    slicer.util.selectModule("Data")
+    slicer.app.processEvents()
+    logged = len(log)
+    slicer.mrmlScene.Clear()
+    slicer.app.processEvents()
+    del log[logged:]  # Segment Editor, once it has been opened, logs errors of its own when the scene closes
 
 
 @pytest.fixture
@@ -62,18 +95,11 @@ def logic(scene):
 
 
 @pytest.fixture
-def open_panel(application_logic, monkeypatch):
-    users = []
-
-    def open_it(main_window=True):
-        users.append(User(application_logic, functools.partial(monkeypatch.setattr, raising=False), main_window))
-        return users[-1]
-
-    yield open_it
-    for each in users:
-        each.quit()
+def user(scene):
+    return User()
 
 
 @pytest.fixture
-def user(open_panel):
-    return open_panel()
+def ct(user):
+    """The sample with screws and a whole field, just loaded."""
+    return user.load(scenes.sample())

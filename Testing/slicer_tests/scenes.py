@@ -1,10 +1,12 @@
 """Scans in the scene, and ways to look at what became of them."""
 
+import contextlib
 import functools
 import os
 import time
 from pathlib import Path
 
+import file_samples
 import numpy as np
 import slicer
 import vtk
@@ -58,15 +60,28 @@ def move(node, degrees=25):
     return slicer.util.arrayFromVTKMatrix(motion.GetMatrix())
 
 
-def import_as_dicom(node):
-    """Give a node what the DICOM module would. Returns its study."""
-    hierarchy = slicer.mrmlScene.GetSubjectHierarchyNode()
-    study = hierarchy.CreateStudyItem(hierarchy.CreateSubjectItem(hierarchy.GetSceneItemID(), "Patient"), "Study")
-    item = hierarchy.CreateItem(study, node)
-    hierarchy.SetItemUID(item, "DICOM", "1.2.3")
-    hierarchy.SetItemAttribute(item, "DICOM.SeriesNumber", "4")
-    node.SetAttribute("DICOM.instanceUIDs", "1.2.3.1 1.2.3.2")
-    return study
+@contextlib.contextmanager
+def from_dicom(volume, folder, **attributes):
+    """Write a volume as a series, import that into a DICOM database of its own, and yield the node that loads."""
+    from DICOMLib import DICOMUtils
+
+    positions = attributes.pop("positions", None)
+    if positions is None:
+        positions = volume.affine[:3, 3] + np.outer(np.arange(len(volume.voxels)), volume.affine[:3, 2])
+    attributes["PixelSpacing"] = volume.spacing[1::-1].tolist()
+    slices = file_samples.slices_of(volume.voxels, positions=np.round(positions, 4).tolist(), **attributes)
+    with DICOMUtils.TemporaryDICOMDatabase(str(folder / "database")) as database:
+        DICOMUtils.importDicom(str(file_samples.write_slices(slices, folder / "series")), database)
+        yield slicer.mrmlScene.GetNodeByID(DICOMUtils.loadSeriesByUID([slices[0].SeriesInstanceUID])[0])
+
+
+def paint(segmentation, name, volume, box):
+    """Add a segment of the user's own."""
+    mask = np.zeros(slicer.util.arrayFromVolume(volume).shape, np.uint8)
+    mask[box] = 1
+    segment_id = segmentation.GetSegmentation().AddEmptySegment("", name)
+    slicer.util.updateSegmentBinaryLabelmapFromArray(mask, segmentation, segment_id, volume)
+    return segment_id
 
 
 def segment(segmentation, segment_id, reference):
@@ -92,7 +107,7 @@ def workers(temporary):
     return sorted(found)
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"

@@ -1,4 +1,5 @@
 import argparse
+import os
 import runpy
 import sys
 
@@ -20,7 +21,7 @@ def batch(logic, monkeypatch, capsys):
         monkeypatch.setattr(sys, "path", list(sys.path))
         with pytest.raises(SystemExit) as exit:
             runpy.run_path(sys.argv[0], run_name="__main__")
-        return exit.value.code, "".join(capsys.readouterr())
+        return exit.value.code, *capsys.readouterr()
 
     return run
 
@@ -34,13 +35,40 @@ def test_corrects_a_file(batch, tmp_path):
 
 
 def test_a_failure_is_the_commands_own(batch, tmp_path):
-    code, printed = batch("metal", tmp_path / "égaré.nrrd", tmp_path / "out.nrrd")
-    assert code == 1
-    assert "égaré.nrrd" in printed
+    code, out, err = batch("metal", tmp_path / "égaré.nrrd", tmp_path / "out.nrrd")
+    assert (code, out) == (1, "")
+    assert "égaré.nrrd" in err
+
+
+@pytest.mark.parametrize(("arguments", "words"), [((), "COMMAND"), (("help", "metal"), "--threshold")])
+def test_help_needs_no_flag_that_the_launcher_takes(batch, arguments, words):
+    code, out, err = batch("--", *arguments)
+    assert (code, err) == (0, "")
+    assert words in out and "--install-packages" in out
+
+
+def test_a_missing_package_is_one_line(batch, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tqdm'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    write_volume(scenes.sample(), tmp_path / "in.nrrd")
+    code, out, err = batch("metal", tmp_path / "in.nrrd", tmp_path / "out.nrrd")
+    assert (code, out, err) == (1, "", "lsr: The package tqdm is missing. Put --install-packages first.\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_job_ends_with_the_launcher(batch, tmp_path, temporary, monkeypatch):
+    write_volume(scenes.sample(), tmp_path / "in.nrrd")
+    monkeypatch.setattr(os, "getppid", lambda: 1 if len(scenes.workers(temporary)) == 2 else 77)
+    assert (
+        batch("truncation", tmp_path / "in.nrrd", tmp_path / "out.nrrd", "--steps", "9999", "--start", "random")[0]
+        == 143
+    )
+    assert not scenes.workers(temporary)
+    assert not list(tmp_path.glob("*out*"))
 
 
 def test_a_swallowed_geometry_flag_is_explained(batch):
-    code, printed = batch("sinogram", "in.npy", "out.nrrd", "--metal")
+    code, _out, printed = batch("sinogram", "in.npy", "out.nrrd", "--metal")
     assert code == 2
     assert "Write `--scan-geometry FILE`" in printed
 

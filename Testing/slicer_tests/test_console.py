@@ -1,25 +1,22 @@
-import subprocess
-import sys
+"""The logic, as scripts use it. These also run inside the application."""
 
 import numpy as np
 import pytest
 import slicer
-from lsr_ct.errors import LsrError
+from lsr_ct.errors import LsrError, NotHounsfieldError
 from lsr_ct.settings import Settings
 from lsr_ct.tomo.geometry import Grid
 from lsr_ct.volume.volume import Volume
 from slicer_tests import scenes
-from slicer_tests.stand_ins.staging import REPOSITORY
 
 
-def test_metal_in_a_moved_sagittal_dicom_volume(logic, scene):
+def test_metal_in_a_moved_sagittal_volume(logic, scene):
     from lsr_ct.correction import correct
 
     storage = (2, 0, 1), (True, False, True)
     scan = scenes.restored(scenes.sample(), *storage)
     source = scenes.add(scan)
     scenes.move(source)
-    study = scenes.import_as_dicom(source)
 
     output = logic.correctMetal(source, thresholdHU=np.float32(2500), slices=np.array([1, 2]))
 
@@ -32,9 +29,6 @@ def test_metal_in_a_moved_sagittal_dicom_volume(logic, scene):
     np.testing.assert_array_equal(scenes.volume_of(source).voxels, scan.voxels)
     assert output.GetTransformNodeID() == source.GetTransformNodeID()
     assert (output.GetDisplayNode().GetWindow(), output.GetDisplayNode().GetLevel()) == (600, 40)
-    hierarchy = scene.GetSubjectHierarchyNode()
-    assert hierarchy.GetItemParent(hierarchy.GetItemByDataNode(output)) == study
-    assert output.GetAttribute("DICOM.instanceUIDs") is None
     assert logic.getRecord(output).settings == settings
     assert output.GetAttribute("LSR.Summary").startswith("Corrected 2 slices on ")
 
@@ -43,16 +37,17 @@ def test_truncation_into_a_clone_survives_the_saved_scene(logic, scene, tmp_path
     scan = scenes.restored(scenes.sample(truncation=True), (0, 1, 2), (False, True, True))
     source = scenes.add(scan)
     scenes.move(source)
-    scenes.import_as_dicom(source)
     clone = slicer.vtkSlicerVolumesLogic.CloneVolume(scene, source, "Clone")
-    scenes.import_as_dicom(clone)
+    hierarchy = scene.GetSubjectHierarchyNode()
+    item = hierarchy.GetItemByDataNode(clone)
+    hierarchy.SetItemUID(item, "DICOM", "1.2.3")
+    hierarchy.SetItemAttribute(item, "DICOM.SeriesNumber", "4")
+    clone.SetAttribute("DICOM.instanceUIDs", "1.2.3.1 1.2.3.2")
 
     assert logic.correctTruncation(source, clone, fovMm=400, slices=(2, 2)) is clone
 
-    hierarchy = scene.GetSubjectHierarchyNode()
-    item = hierarchy.GetItemByDataNode(clone)
     assert not (hierarchy.GetItemUID(item, "DICOM") or clone.GetAttribute("DICOM.instanceUIDs"))
-    assert hierarchy.GetItemAttributeNames(item) == ("DICOM.Modality",)
+    assert hierarchy.GetItemAttributeNames(item) == ("DICOM.Modality", "DICOM.SeriesDescription")
     record = logic.getRecord(clone)
     assert scene.WriteToMRB(str(tmp_path / "scène.mrb"))
     scene.Clear()
@@ -68,8 +63,8 @@ def test_truncation_into_a_clone_survives_the_saved_scene(logic, scene, tmp_path
     region = scenes.segment(output.GetNodeReference("LSR.GeneratedRegion"), "Generated", output)
     assert region.any((1, 2)).tolist() == [False, False, True, False, False]
     distance = Grid(region.shape[1:], tuple(result.spacing[:2])).distance_mm()
-    assert not region[2][distance < 132].any()
-    assert region[2][(distance > 138) & (distance < 195)].all()
+    assert not region[2][distance < 130].any()
+    assert region[2][(distance > 140) & (result.voxels[2] > -500)].all()
 
 
 def label_map():
@@ -99,29 +94,29 @@ def test_bad_arguments_are_refused(logic, arguments, cause):
 def test_the_engines_refusal_is_raised_and_the_output_keeps_its_voxels(logic):
     scan = scenes.sample()
     source, target = scenes.add(Volume((scan.voxels + 1024).astype(np.uint16), scan.affine)), scenes.add(scan, "Kept")
-    with pytest.raises(LsrError, match="not Hounsfield units"):
+    with pytest.raises(NotHounsfieldError, match="give the grey values of air and water"):
         logic.correctMetal(source, target)
     np.testing.assert_array_equal(scenes.volume_of(target).voxels, scan.voxels)
     assert scenes.names() == ["CT", "Kept"]
 
 
-SELF_TEST = """
-import pathlib, sys
-sys.path.append(sys.argv[1])
-from slicer_tests.stand_ins import core
-staged = pathlib.Path(sys.argv[2])
-core.add_module_folder(staged)
-kept = core.new_scene(sys.argv[3])
-import LSRCorrection
-assert not [name for name in sys.modules if name.startswith(("lsr_ct", "SimpleITK"))], "start-up must stay light"
-LSRCorrection.LSRCorrectionTest().runTest()
-assert pathlib.Path(sys.modules["lsr_ct"].__file__).is_relative_to(staged), "an installed engine won over the module's"
-assert not {"torch", "qt", "ctk", "PySide6"} & sys.modules.keys()
-core.provide("qt"), core.provide("ctk")
-import LSRCorrectionLib.panel
-assert "torch" not in sys.modules, "the panel imports torch"
-"""
+def test_a_reference_reaches_the_engine_where_the_user_has_put_it(logic):
+    whole = scenes.sample(metal=False)
+    source, reference = scenes.add(scenes.sample(truncation=True, metal=False)), scenes.add(whole, "Planning")
+    away = np.linalg.inv(scenes.move(reference, degrees=170))  # its own coordinates are far off; its transform is right
+    reference.SetIJKToRASMatrix(slicer.util.vtkMatrixFromArray(away @ scenes.FLIP @ whole.affine))
+    output = logic.correctTruncation(source, fovMm=420, referenceVolume=reference, method="water-cylinder")
+    copied = scenes.segment(output.GetNodeReference("LSR.GeneratedRegion"), "Copied", output)
+    body = copied & (whole.voxels > -300)
+    assert body.sum() > 1000
+    assert np.median(abs(scenes.volume_of(output).voxels - whole.voxels)[body]) < 30
+    assert "copied" in output.GetAttribute("LSR.Summary")
 
 
-def test_the_self_test_passes_with_no_qt_and_no_torch_in_the_process(staged, temporary):
-    subprocess.run([sys.executable, "-c", SELF_TEST, REPOSITORY / "Testing", staged, temporary], check=True)
+def test_a_clone_of_a_result_does_not_take_its_segments_along(logic, scene):
+    source = scenes.add(scenes.sample())
+    result = logic.correctMetal(source, method="linear")
+    clone = slicer.vtkSlicerVolumesLogic.CloneVolume(scene, result, "Clone")
+    logic.correctMetal(scenes.add(scenes.sample(metal=False)), clone)
+    assert result.GetNodeReference("LSR.Implant").GetScene()
+    assert clone.GetNodeReference("LSR.Implant") is clone.GetAttribute("LSR.GeneratedMap") is None

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def start(temporary):
-    from LSRCorrectionLib.runs import Correction
+    from LSRCorrectionLib.logic.runs import Correction
 
     run = Correction(scenes.add(scenes.sample()), None, Settings(metal=True))
     scenes.until(lambda: len(scenes.workers(temporary)) == 2)
@@ -38,39 +38,41 @@ def test_the_scan_is_private_and_closing_ends_the_launchers_child(scene, tempora
 
 
 @pytest.mark.parametrize(("ending", "words"), [(signal.SIGSEGV, "Segmentation fault"), (signal.SIGKILL, "memory")])
-def test_a_crash_is_named_and_changes_nothing(scene, temporary, ending, words):
+def test_a_crash_is_named_and_changes_nothing(scene, temporary, log, ending, words):
     run = start(temporary)
     interpreter = scenes.workers(temporary)[1]
     scenes.until(lambda: is_serving(interpreter))
     os.kill(interpreter, ending)
     with pytest.raises(LsrError, match=f"stopped unexpectedly.*{words}"):
         run.finish()
+    log.clear()
     assert scenes.names() == ["CT"]
 
 
 def test_running_out_of_memory_is_named():
     import torch
-    from LSRCorrectionLib.worker import explain
+    from LSRCorrectionLib.logic.worker import diagnose
 
     for allocate in (np.empty, torch.empty):
         with pytest.raises((MemoryError, RuntimeError)) as caught:
             allocate(2**55)
-        assert explain(caught.value).startswith("The computer ran out of memory")
+        assert str(diagnose(caught.value)).startswith("The computer ran out of memory")
 
 
-def test_bytes_that_are_no_text_do_not_hide_the_failure(logic, tmp_path):
+def test_bytes_that_are_no_text_do_not_hide_the_failure(logic, tmp_path, log):
     from slicer_tests.stand_ins.staging import write_launcher
 
     write_launcher(tmp_path / "Slicer bin", before=r"printf 'Zugriff verweigert f\374r Python\n'; exit 5")
     with pytest.raises(LsrError, match="exit code 5: Zugriff verweigert"):
         logic.loadSample()
+    assert "Zugriff verweigert" in log.pop()
     assert scenes.names() == []
 
 
 ABANDON = """
 import os, sys
 sys.path.append(sys.argv[1])
-from LSRCorrectionLib.job import Job
+from LSRCorrectionLib.logic.job import Job
 job = Job({"task": "sample"})
 print(flush=True)
 sys.stdin.read() or (sys.exit if sys.argv[2] == "quits" else os._exit)(0)

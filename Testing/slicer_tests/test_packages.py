@@ -1,130 +1,130 @@
-"""Installing. Nothing is downloaded: pip is a recorder here, or the real one with no index."""
+"""Installing. pip is the real one, in a dry run on a folder of empty wheels, so nothing is downloaded or changed."""
 
-import os
-import subprocess
 import sys
+import types
 import zipfile
 
 import pytest
 import slicer
 from lsr_ct.errors import LsrError
-from slicer_tests import scenes
-from slicer_tests.stand_ins import core
+
+# Like the real extension, it installs a tool that needs an older pip, and imports torch as its last step.
+PYTORCH_UTILS = """
+import subprocess, sys
+
+class PyTorchUtilsLogic:
+    def installTorch(self, askConfirmation=False, forceComputationBackend=None, torchVersionRequirement=None):
+        assert not askConfirmation
+        print("PyTorch extension", torchVersionRequirement)
+        subprocess.run([sys.executable, "-m", "pip", "install", "light-the-torch"], check=True)
+"""
+WHEELS = {
+    "light_the_torch": ("pip==0.1", "setuptools==0.1"),
+    "greedy": ("numpy==0.1",),
+    **dict.fromkeys(("pip", "setuptools", "numpy"), ()),
+}
 
 
 @pytest.fixture
-def site(monkeypatch, tmp_path):
-    """A fresh Slicer's packages, and the installs that happen to them."""
-    from LSRCorrectionLib import packages
+def versions(monkeypatch, tmp_path):
+    """What Slicer believes is installed: all but torch."""
+    from LSRCorrectionLib.logic import packages
 
-    class Site:
-        versions = {"numpy": "2.4.6", "scipy": "1.17.1"}  # noqa: RUF012
-        calls = []  # noqa: RUF012
-        newest_torch = "2.9.0+cu128"
-
-        def pip_install(self, arguments):
-            self.calls.append(arguments)
-            if "--target" in arguments:
-                (packages.own_numpy_folder() / "numpy").mkdir(parents=True)
-                return
-            for name in (packages.Requirement(text).name for text in arguments):
-                self.versions[name] = self.newest_torch if name == "torch" else "99"
-
-    class PyTorchUtilsLogic:
-        def installTorch(self, askConfirmation=False, forceComputationBackend=None, torchVersionRequirement=None):
-            site.calls.append(f"PyTorch extension {torchVersionRequirement}")
-            site.versions["torch"] = site.newest_torch
-            import torch
-
-            return torch
-
-    site = Site()
-    monkeypatch.setattr(packages, "installed_version", site.versions.get)
-    monkeypatch.setattr(packages, "own_numpy_folder", lambda: tmp_path / "numpy one")
-    monkeypatch.setattr(slicer.util, "pip_install", site.pip_install)
-    monkeypatch.setitem(sys.modules, "PyTorchUtils", None)
-    core.provide("PyTorchUtils", PyTorchUtilsLogic=PyTorchUtilsLogic)
-    return site
+    pytest.importorskip("pip")
+    for name, needs in WHEELS.items():
+        with zipfile.ZipFile(tmp_path / f"{name}-0.1-py3-none-any.whl", "w") as wheel:
+            lines = ["Metadata-Version: 2.1", f"Name: {name}", "Version: 0.1", *map("Requires-Dist: {}".format, needs)]
+            wheel.writestr(f"{name}-0.1.dist-info/METADATA", "\n".join(lines))
+            wheel.writestr(f"{name}-0.1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+    for name in ("DRY_RUN", "NO_INDEX", "DISABLE_PIP_VERSION_CHECK"):
+        monkeypatch.setenv(f"PIP_{name}", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", tmp_path.as_uri())
+    (tmp_path / "PyTorchUtils.py").write_text(PYTORCH_UTILS)
+    monkeypatch.setitem(sys.modules, "PyTorchUtils", types.SimpleNamespace(__file__=tmp_path / "PyTorchUtils.py"))
+    versions, installed = {"torch": None}, packages.installed_version
+    monkeypatch.setattr(packages, "installed_version", lambda name: versions.get(name, installed(name)))
+    return versions
 
 
-def test_torch_comes_first_through_its_extension_and_is_not_imported(site, logic, monkeypatch):
-    from LSRCorrectionLib import packages
-
-    monkeypatch.delitem(sys.modules, "torch", raising=False)
+def test_torch_comes_through_its_extension_which_may_change_pip_and_setuptools(versions, logic, capsys):
     logic.installPackages()
-    assert site.calls == ["PyTorch extension >=2.2", list(packages.REQUIRED[1:])]
-    assert "torch" not in sys.modules
-    assert "PIP_CONSTRAINT" not in os.environ
-    assert packages.missing() == []
+    printed = capsys.readouterr().out
+    assert "PyTorch extension >=2.2" in printed
+    assert "Would install light_the_torch-0.1 pip-0.1 setuptools-0.1" in printed.replace("light-the-", "light_the_")
 
 
-def test_a_torch_that_is_too_old_is_missing(site):
-    from LSRCorrectionLib import packages
+@pytest.mark.parametrize(
+    ("wanted", "cause"),
+    [
+        ("greedy", r"conflict: greedy 0.1 depends on numpy==0.1; .*\(constraint\) numpy=="),
+        ("absent", "pip says: No matching distribution found for absent"),
+    ],
+)
+def test_pip_may_not_replace_a_bundled_package_and_its_own_cause_is_given(versions, log, wanted, cause):
+    from LSRCorrectionLib.logic.runs import install_now
 
-    site.versions["torch"] = "1.8.1"
+    with pytest.raises(LsrError, match=f"could not be installed.*{cause}") as failure:
+        install_now([wanted])
+    assert "connection" not in str(failure.value)
+    assert wanted in log.pop()
+
+
+def test_a_broken_connection_is_named():
+    from LSRCorrectionLib.logic.packages import pips_cause
+
+    log = (
+        "WARNING: Retrying (Retry(total=0)) after connection broken by 'ProxyError('Cannot connect to proxy.')': /x/\n"
+        "ERROR: No matching distribution found for torch>=2.2\n"
+    )
+    assert pips_cause(log).startswith("pip could not reach its server (ProxyError).")
+
+
+def test_a_torch_that_is_too_old_is_missing(versions):
+    from LSRCorrectionLib.logic import packages
+
+    versions["torch"] = "1.8.1"
     assert packages.TORCH in packages.missing()
 
 
-def test_a_checkout_without_the_pytorch_extension_says_so(site, logic):
+def test_a_checkout_without_the_pytorch_extension_says_so(versions, logic):
     sys.modules["PyTorchUtils"] = None
     with pytest.raises(LsrError, match="Extensions Manager"):
         logic.installPackages()
 
 
-def test_on_macos_the_worker_alone_gets_numpy_1(site, logic, monkeypatch):
-    from LSRCorrectionLib import packages
-    from LSRCorrectionLib.runs import Sample
+def test_on_macos_the_worker_alone_gets_numpy_1(versions, logic, log, monkeypatch, tmp_path):
+    from LSRCorrectionLib.logic import packages
 
-    site.newest_torch = "2.2.2"
+    calls = []
+    monkeypatch.setattr(packages, "own_numpy_folder", lambda: tmp_path / "numpy one")
+    monkeypatch.setattr(packages, "_pip_install", lambda *given: (calls.append(given), versions.update(torch="2.2.2")))
+    monkeypatch.setenv("PIP_CONSTRAINT", "")
+    versions["numpy"] = "2.4.6"
     with monkeypatch.context() as macos:
         macos.setattr(sys, "platform", "darwin")
-        logic.installPackages()
-        assert packages.missing() == []
+        packages.install(packages.missing(), packages.pins(), packages.torch_extension(), tmp_path)
         with pytest.raises(LsrError, match="no package for macOS"):
             packages.missing("astra")
-    assert site.versions["numpy"] == "2.4.6"
-    assert site.calls[0] == [packages.TORCH]
-    (packages.own_numpy_folder() / "numpy" / "__init__.py").write_text("raise SystemExit('this is the own numpy')")
+    assert calls[0] == (packages.TORCH,)
+    assert calls[1][-3:] == ("--target", str(tmp_path / "numpy one"), packages.OWN_NUMPY)
+    (tmp_path / "numpy one" / "numpy").mkdir(parents=True)
+    (tmp_path / "numpy one" / "numpy" / "__init__.py").write_text("raise SystemExit('this is the own numpy')")
     with pytest.raises(LsrError, match="this is the own numpy"):
-        Sample().finish()
+        logic.loadSample()
+    log.clear()
 
 
-def test_pip_may_not_replace_a_bundled_package(logic, monkeypatch, tmp_path):
-    from LSRCorrectionLib import packages
-
-    pytest.importorskip("pip")
-    for name, needs in (("greedy", "Requires-Dist: numpy==0.1\n"), ("numpy", "")):
-        with zipfile.ZipFile(tmp_path / f"{name}-0.1-py3-none-any.whl", "w") as wheel:
-            wheel.writestr(
-                f"{name}-0.1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 0.1\n{needs}"
-            )
-            wheel.writestr(f"{name}-0.1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-    reports = []
-
-    def pip_install(arguments):
-        offline = ["--dry-run", "--no-index", "--disable-pip-version-check", "--find-links", tmp_path]
-        reports.append(
-            subprocess.run([sys.executable, "-m", "pip", "install", *offline, *arguments], capture_output=True)
-        )
-        reports[-1].check_returncode()
-
-    monkeypatch.setattr(slicer.util, "pip_install", pip_install)
-    with pytest.raises(LsrError, match="could not be installed"):
-        packages.install(["greedy"])
-    assert b"(constraint) numpy==" in reports[0].stdout
-
-
-def test_the_panel_asks_once_and_respects_a_no(site, user):
-    scenes.add(scenes.sample())
-    user.look()
+def test_the_panel_asks_for_what_is_missing_respects_a_no_and_goes_on_after_a_yes(versions, user, ct, monkeypatch):
+    questions, answers = [], [False, False, True]
+    monkeypatch.setattr(slicer.util, "confirmOkCancelDisplay", lambda text: questions.append(text) or answers.pop(0))
     assert "torch (not installed)" in user.ui.versionsLabel.text
-    user.agrees = False
     user.click("applyButton")
-    assert not site.calls
     assert user.ui.statusLabel.text.startswith("Nothing was installed")
-    user.agrees = True
-    for _ in range(2):
-        user.click("applyButton")
-        user.click("cancelButton")
-    assert len(user.questions) == 2
-    assert "torch 2.9.0" in user.ui.versionsLabel.text
+    versions.clear()
+    versions["safetensors"] = None
+    user.click("applyButton")
+    assert [question.splitlines()[2:] for question in questions] == [
+        ["torch: about 250 MB, or 3 GB with an NVIDIA card"],
+        ["safetensors: about 1 MB"],
+    ]
+    assert user.run_quickly()

@@ -1,10 +1,15 @@
 import ast
 import json
 import re
+import subprocess
+import sys
+import types
 from xml.etree import ElementTree
 
 import pytest
+import slicer
 from packaging.requirements import Requirement
+from slicer_tests.stand_ins import core
 from slicer_tests.stand_ins.staging import REPOSITORY
 
 MODULE = REPOSITORY / "LSRCorrection"
@@ -30,17 +35,18 @@ def test_the_catalogue_entry_agrees_with_cmake():
     entry = json.loads((REPOSITORY / "Resources" / f"{re.search(r'project.(.*).', text)[1]}.json").read_text())
     assert entry["build_dependencies"] == cmake["DEPENDS"].split()
     assert cmake["HOMEPAGE"].startswith(entry["scm_url"].removesuffix(".git"))
+    assert "https://doi.org/10.1002/mp.17910" in cmake["DESCRIPTION"]
     for key in ("ICONURL", "SCREENSHOTURLS"):
         assert (REPOSITORY / cmake[key].partition(f"/{entry['scm_revision']}/")[2]).is_file()
 
 
 def test_slicer_installs_what_the_engine_needs_and_it_lacks():
-    from LSRCorrectionLib import packages
+    from LSRCorrectionLib.logic import packages
 
     project = pytest.importorskip("tomllib").loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     installed = {Requirement(text).name for text in (*packages.REQUIRED, *packages.FOR_THE_COMMAND)}
     assert not {Requirement(text).name for text in project["dependencies"]} - installed - set(packages.BUNDLED)
-    assert set(packages.REQUIRED) <= set(project["dependencies"])
+    assert {*packages.REQUIRED, *packages.FOR_THE_COMMAND} <= set(project["dependencies"])
     assert project["optional-dependencies"]["astra"] == [packages.ASTRA]
 
 
@@ -53,8 +59,43 @@ def test_every_control_has_a_tooltip(staged):
 
 
 def test_translators_are_given_plain_literals(staged):
-    trees = [ast.parse(path.read_text()) for path in (*staged.glob("*.py"), *staged.glob("LSRCorrectionLib/*.py"))]
+    trees = [ast.parse(path.read_text()) for path in (*staged.glob("*.py"), *staged.glob("LSRCorrectionLib/*/*.py"))]
     calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
     texts = [call.args[0] for call in calls if getattr(call.func, "id", "") == "_"]
     assert texts
     assert all(isinstance(text, ast.Constant) for text in texts)
+
+
+def test_the_sample_is_registered_with_sample_data(user, staged, monkeypatch):
+    sources = []
+    logic = types.SimpleNamespace(registerCustomSampleDataSource=lambda **source: sources.append(source))
+    monkeypatch.setitem(sys.modules, "SampleData", None)
+    core.provide("SampleData", SampleDataLogic=logic)
+    monkeypatch.setattr(slicer.modules, "sampledata", object(), raising=False)
+    slicer.app.on_startup()
+    assert (staged / sources[0]["thumbnailFileName"]).is_file()
+    user.go_to("SampleData")
+    sources[0]["customDownloader"](sources[0])
+    user.click("cancelButton")
+
+
+SELF_TEST = """
+import pathlib, sys
+sys.path.append(sys.argv[1])
+from slicer_tests.stand_ins import core
+staged = pathlib.Path(sys.argv[2])
+core.add_module_folder(staged)
+kept = core.new_scene(sys.argv[3])
+import LSRCorrection
+assert not [name for name in sys.modules if name.startswith(("lsr_ct", "SimpleITK"))], "start-up must stay light"
+LSRCorrection.LSRCorrectionTest().runTest()
+assert pathlib.Path(sys.modules["lsr_ct"].__file__).is_relative_to(staged), "an installed engine won over the module's"
+assert not {"torch", "qt", "ctk", "PySide6"} & sys.modules.keys()
+core.provide("qt", QObject=object), core.provide("ctk")
+import LSRCorrectionLib.ui.panel
+assert "torch" not in sys.modules, "the panel imports torch"
+"""
+
+
+def test_the_self_test_passes_with_no_qt_and_no_torch_in_the_process(staged, temporary):
+    subprocess.run([sys.executable, "-c", SELF_TEST, REPOSITORY / "Testing", staged, temporary], check=True)

@@ -17,7 +17,7 @@ from vtk.util.numpy_support import vtk_to_numpy
 @settings(derandomize=True, max_examples=20, deadline=None, suppress_health_check=list(HealthCheck))
 @given(order=st.permutations([0, 1, 2]), flips=st.tuples(*[st.booleans()] * 3), degrees=st.floats(0, 180))
 def test_points_and_slices_keep_their_place_in_any_storage_order(scene, order, flips, degrees):
-    from LSRCorrectionLib.scan import Scan
+    from LSRCorrectionLib.logic.scan import Scan
 
     node = scenes.add(scenes.restored(scenes.sample(), order, flips))
     motion = scenes.move(node, degrees)
@@ -34,7 +34,7 @@ def test_points_and_slices_keep_their_place_in_any_storage_order(scene, order, f
 def test_the_previews_sinogram_is_the_engines(grid):
     import torch
     from lsr_ct.tomo.backends import make_projector
-    from LSRCorrectionLib import overlays, sinogram
+    from LSRCorrectionLib.ui import overlays, sinogram
 
     image = (grid.distance_mm((30, -50)) < 60) + np.float32(0.5) * (grid.distance_mm((-60, 20)) < 40)
     rays = Rays.parallel(sinogram.VIEWS, sinogram.BINS, 400 / sinogram.BINS)
@@ -44,6 +44,16 @@ def test_the_previews_sinogram_is_the_engines(grid):
     disc = grid.distance_mm((30, -50)) < 60
     outside = sinogram.passing_by(overlays.edge_of(Field(60, (30, -50)), grid), 400)
     assert (sinogram.through_metal(disc, grid, 400) == outside).mean() < 0.02
+
+
+@settings(derandomize=True, max_examples=20, deadline=None, suppress_health_check=list(HealthCheck))
+@given(turn=st.floats(-1, 1), sides=st.tuples(st.floats(30, 120), st.floats(30, 120)), circular=st.booleans())
+def test_the_drawn_edge_is_the_engines(turn, sides, circular):
+    from LSRCorrectionLib.ui.overlays import edge_of
+
+    grid, field = Grid.square(201, 1.0), Field(40, (10, -5), circular, sides_mm=None if circular else sides, turn=turn)
+    pixels = np.rint(edge_of(field, grid) + 100).astype(int)
+    assert abs(field.depth_mm(grid)[tuple(pixels.T)]).max() < 1
 
 
 def warp(node):
@@ -59,26 +69,27 @@ def warp(node):
 
 
 def test_slices_and_masks_keep_their_place_under_a_grid_transform(scene):
-    from LSRCorrectionLib import overlays, segments
-    from LSRCorrectionLib.scan import Scan
+    from LSRCorrectionLib.logic import segments
+    from LSRCorrectionLib.logic.scan import Scan
+    from LSRCorrectionLib.logic.state import State
 
     node = scenes.add(scenes.sample())
     warp(node)
     scan = Scan(node, Settings())
     assert scan.world(3)[2] == pytest.approx(115)
     assert scan.index_at(np.array([0, 0, 110.0])) == 2
-    mask = segments.read_segment(overlays.editable_metal(scan, 2000), overlays.METAL, node)
+    segmentation = scan.editable_metal(scan.examine(State().changed(threshold_hu=2000)))
+    mask = segments.read_segment(segmentation, "Metal", node)
     np.testing.assert_array_equal(mask, scenes.sample().voxels >= 2000)
 
 
 def test_a_segment_may_have_its_own_grid_and_transform(scene):
-    from LSRCorrectionLib import segments
+    from LSRCorrectionLib.logic import segments
 
     scan = scenes.sample()
     node, metal = scenes.add(scan), scan.voxels >= 2000
     other = scenes.restored(Volume(metal, scan.affine), (2, 1, 0), (True, False, True))
     segmentation = scene.AddNewNodeByClass("vtkMRMLSegmentationNode")
-    segments.write_segment(
-        segmentation, "Mine", (1, 0, 0), other.voxels, scenes.move(node) @ scenes.FLIP @ other.affine
-    )
+    to_ras = scenes.move(node) @ scenes.FLIP @ other.affine
+    segments.add_segment(segmentation, segments.Kind("Mine", (1, 0, 0)), other.voxels, to_ras)
     np.testing.assert_array_equal(segments.read_segment(segmentation, "Mine", node), metal)

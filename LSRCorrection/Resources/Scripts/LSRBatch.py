@@ -2,7 +2,7 @@
 
     Slicer --no-splash --no-main-window --python-script LSRBatch.py -- metal INPUT OUTPUT
 
-Put `--install-packages` before the command to install what is missing first.
+Write `help` for the commands. Put `--install-packages` before one to install what is missing first.
 """
 
 import sys
@@ -14,7 +14,7 @@ if __name__ == "__main__":
     try:
         sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-        from LSRCorrectionLib.batch import run_command
+        from LSRCorrectionLib.logic.batch import run_command
 
         code = run_command(sys.argv[1:])
     except BaseException:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from ..io.failures import explain
+from ..errors import explain
 from ..threads import wait_briefly
 from ..version import VERSION
 from . import batch, demo, evaluate, simulate, sinogram, train, volume

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import LsrError
-from ..io.failures import explain
+from ..errors import LsrError, explain
 from ..io.find import Source
 from ..io.write import Outputs
 from ..pipelines.files import Inputs, correct_file

@@ -14,6 +14,7 @@ LOGICS = {
     "Colors": slicer.vtkMRMLColorLogic,
     "Volumes": slicer.vtkSlicerVolumesLogic,
     "Segmentations": slicer.vtkSlicerSegmentationsModuleLogic,
+    "Cameras": slicer.vtkSlicerCamerasModuleLogic,
 }
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from PySide6 import QtCore
 
 # Qt's methods that Slicer is known to wrap. A stand-in widget lists its own under `API`.
-QT_METHODS = {"addItem", "addWidget", "children", "clear", "findData", "itemData", "layout", "start", "stop"}
+QT_METHODS = """addItem addWidget children clear click currentMessage findData insert installEventFilter isAncestorOf
+    itemData itemText layout setPixmap setText showMessage start stop visibleRegion""".split()  # noqa: SIM905
 
 
 def wrap(value):

@@ -2,8 +2,9 @@
 
 import itertools
 
+import slicer
 import vtk
-from PySide6 import QtCore, QtWidgets
+from PySide6 import QtWidgets
 from PySide6.QtCore import Property, Qt, Signal
 
 _keys = itertools.count()
@@ -39,6 +40,25 @@ def row(parent, *children):
         layout.addWidget(child)
 
 
+class ModulePanel(QtWidgets.QWidget):
+    isEntered = stored(bool, False)
+
+
+class MainWindow(QtWidgets.QMainWindow):
+    """Holds only a module's panel, which scrolls within the given size."""
+
+    API = ("statusBar",)
+
+    def __init__(self, width, height):
+        super().__init__()
+        self.panel, area = ModulePanel(), QtWidgets.QScrollArea(widgetResizable=True)
+        QtWidgets.QVBoxLayout(self.panel).setContentsMargins(0, 0, 0, 0)
+        area.setWidget(self.panel)
+        area.setFixedSize(width, height)
+        self.setCentralWidget(area)
+        self.show()
+
+
 class qMRMLWidget(QtWidgets.QWidget):
     API = ("setMRMLScene",)
 
@@ -48,50 +68,26 @@ class qMRMLWidget(QtWidgets.QWidget):
 
 class ctkCollapsibleButton(QtWidgets.QGroupBox):
     text = Property(str, lambda self: self.title(), lambda self, text: self.setTitle(text))
-    collapsed = stored(bool, False, "_fold")
+    collapsed, collapsedHeight = stored(bool, False, "fold"), stored(int, 14)
 
-    def _fold(self):
-        self.setMaximumHeight(22 if self.collapsed else 2**24 - 1)
-
-
-class ctkSliderWidget(QtWidgets.QWidget):
-    """Its limits start at 0 and 99.99 and clamp in silence; `setRange` cannot be reached."""
-
-    valueChanged = Signal(float)
-    value, minimum, maximum, singleStep = (
-        forwarded(float, name, "box") for name in ("value", "minimum", "maximum", "singleStep")
-    )
-    decimals, suffix = forwarded(int, "decimals", "box"), forwarded(str, "suffix", "box")
-    pageStep = stored(float, 10.0)
-
-    def __init__(self, parent=None):
-        super().__init__(parent)
-        self.slider, self.box = QtWidgets.QSlider(Qt.Horizontal), QtWidgets.QDoubleSpinBox(keyboardTracking=False)
-        self.box.valueChanged.connect(self.valueChanged)
-        row(self, self.slider, self.box)
-
-    def paintEvent(self, event):
-        self.slider.setValue(round(99 * (self.value - self.minimum) / (self.maximum - self.minimum)))
+    def fold(self):
+        self.setMaximumHeight(25 + self.collapsedHeight if self.collapsed else 2**24 - 1)
+        for child in self.findChildren(QtWidgets.QWidget, options=Qt.FindDirectChildrenOnly):
+            child.setVisible(not self.collapsed)
 
 
-class ctkRangeWidget(QtWidgets.QWidget):
+class ctkRangeSlider(QtWidgets.QSlider):
+    """Clamps its values in silence."""
+
     API = ("setValues",)
-    valuesChanged = Signal(float, float)
-    minimum, maximum, singleStep = (
-        forwarded(float, name, "low", "high") for name in ("minimum", "maximum", "singleStep")
-    )
-    minimumValue, maximumValue = forwarded(float, "value", "low"), forwarded(float, "value", "high")
-    decimals = forwarded(int, "decimals", "low", "high")
+    valuesChanged = Signal(int, int)
+    minimumValue, maximumValue = stored(int, 0), stored(int, 99)
 
-    def __init__(self, parent=None):
-        super().__init__(parent)
-        self.low, self.high = (QtWidgets.QDoubleSpinBox(keyboardTracking=False) for _ in range(2))
-        for box in (self.low, self.high):
-            box.valueChanged.connect(lambda _: self.valuesChanged.emit(self.low.value(), self.high.value()))
-        row(self, self.low, QtWidgets.QSlider(Qt.Horizontal, value=99), self.high)
-
-    def setValues(self, low, high):
-        self.minimumValue, self.maximumValue = low, high
+    def setValues(self, *values):
+        values = [min(max(value, self.minimum()), self.maximum()) for value in sorted(values)]
+        if values != [self.minimumValue, self.maximumValue]:
+            self.minimumValue, self.maximumValue = values
+            self.valuesChanged.emit(*values)
 
 
 class ctkPathLineEdit(QtWidgets.QWidget):
@@ -124,6 +120,12 @@ class qMRMLNodeComboBox(QtWidgets.QWidget):
         row(self, self.box)
 
     def setMRMLScene(self, scene):
+        for tag in self.observers:
+            slicer.mrmlScene.RemoveObserver(tag)
+        self.nodes, self.observers = [], ()
+        self.box.clear()
+        if scene is None:
+            return
         if self.noneEnabled:
             self._append(None, self.noneDisplay)
         for node in scene.GetNodes():
@@ -135,7 +137,7 @@ class qMRMLNodeComboBox(QtWidgets.QWidget):
         self.setEnabled(True)
 
     def currentNode(self):
-        return self.nodes[self.box.currentIndex()] if self.box.currentIndex() >= 0 else None
+        return self.nodes[self.box.currentIndex()] if self.nodes and self.box.currentIndex() >= 0 else None
 
     def setCurrentNode(self, node):
         self.box.setCurrentIndex(self.nodes.index(node) if node in self.nodes else self.noneEnabled - 1)
@@ -158,54 +160,4 @@ class qMRMLNodeComboBox(QtWidgets.QWidget):
             self.box.removeItem(index)
 
 
-class qMRMLSegmentSelectorWidget(QtWidgets.QWidget):
-    API = ("currentNode", "currentSegmentID", "setCurrentNode", "setCurrentSegmentID", "setMRMLScene")
-    SIGNALS = qMRMLNodeComboBox.SIGNALS
-    nodeChanged, currentSegmentChanged = Signal(object), Signal(str)
-    noneEnabled = stored(bool, False)
-
-    def __init__(self, parent=None):
-        super().__init__(parent)
-        self.selector, self.box = qMRMLNodeComboBox(), QtWidgets.QComboBox()
-        self.selector.nodeTypes = ["vtkMRMLSegmentationNode"]
-        self.selector.nodeChanged.connect(self._refill)
-        self.box.currentIndexChanged.connect(lambda _: self.currentSegmentChanged.emit(self.currentSegmentID()))
-        form = QtWidgets.QFormLayout(self)
-        form.setContentsMargins(0, 0, 0, 0)
-        form.addRow("Segmentation:", self.selector)
-        form.addRow("Segment:", self.box)
-
-    def setMRMLScene(self, scene):
-        self.selector.noneEnabled = self.noneEnabled
-        self.selector.setMRMLScene(scene)
-
-    def currentNode(self):
-        return self.selector.currentNode()
-
-    def setCurrentNode(self, node):
-        self.selector.setCurrentNode(node)
-
-    def currentSegmentID(self):
-        return self.box.currentData() or ""
-
-    def setCurrentSegmentID(self, segment_id):
-        self.box.setCurrentIndex(max(self.box.findData(segment_id), 0))
-
-    def _refill(self, node):
-        with QtCore.QSignalBlocker(self.box):
-            self.box.clear()
-            self.box.addItem("None")
-            for segment_id in node.GetSegmentation().GetSegmentIDs() if node else ():
-                self.box.addItem(node.GetSegmentation().GetSegment(segment_id).GetName(), segment_id)
-        self.nodeChanged.emit(node)
-
-
-CUSTOM_WIDGETS = (
-    qMRMLWidget,
-    qMRMLNodeComboBox,
-    qMRMLSegmentSelectorWidget,
-    ctkCollapsibleButton,
-    ctkSliderWidget,
-    ctkRangeWidget,
-    ctkPathLineEdit,
-)
+CUSTOM_WIDGETS = qMRMLWidget, qMRMLNodeComboBox, ctkCollapsibleButton, ctkRangeSlider, ctkPathLineEdit

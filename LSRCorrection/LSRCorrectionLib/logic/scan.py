@@ -1,0 +1,153 @@
+"""A volume node as the engine will see it, and what can be found in it without torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from lsr_ct.errors import LsrError
+from lsr_ct.metal.segmentation import MetalFinder
+from lsr_ct.settings import Settings
+from lsr_ct.truncation.field import Field, cut_slices, find_field
+from lsr_ct.volume.stack import Stack
+from numpy.typing import ArrayLike
+from slicer import vtkMRMLScalarVolumeNode, vtkMRMLSegmentationNode
+
+from . import nodes, origin, segments
+from .state import State, Watch
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """What the engine would find with the present settings, in all slices.
+
+    Attributes:
+        mask_of: The metal of one slice, upright.
+        metal: The slices with metal.
+        cut: The slices in which the field's edge cuts the patient.
+    """
+
+    field: Field
+    threshold_hu: float
+    mask_of: Callable[[int], np.ndarray]
+    metal: list[int]
+    cut: list[int]
+
+
+class Scan:
+    """Valid for as long as `fingerprint` stays the same. Points are (down, right) mm from a slice's middle."""
+
+    def __init__(self, node: vtkMRMLScalarVolumeNode, settings: Settings) -> None:
+        self.node = node
+        self.stack = Stack(origin.volume_of(node), settings)
+        if min(self.stack.grid.shape) < 2:
+            raise LsrError("The volume is one slice that is not axial. Select the whole CT series.")
+        self.to_ras = nodes.ijk_to_ras(node)
+        self.upright_to_ras = self.to_ras @ self._upright_to_ijk()
+        self._field = functools.lru_cache(4)(functools.partial(find_field, self.stack))
+        self._cut = functools.lru_cache(2)(lambda field: cut_slices(self.stack, field, range(self.stack.count)))
+
+    @staticmethod
+    def fingerprint(node: vtkMRMLScalarVolumeNode | None, settings: Settings) -> tuple[object, ...]:
+        image = node.GetImageData() if node else None
+        geometry = image and (image.GetMTime(), nodes.ijk_to_ras(node).tobytes())
+        return node, geometry, settings.air, settings.water
+
+    def field(self, settings: Settings) -> Field:
+        """The engine's field. What is found in the scan is kept, so that dragging the radius costs nothing."""
+        radius_mm, centre_mm = settings.fom_radius_mm, settings.fom_centre_mm
+        if radius_mm is not None and centre_mm is None:
+            centre_mm = self.stack.to_patient(self._field(None, None).centre)
+        return self._field(radius_mm, centre_mm)
+
+    def examine(self, state: State) -> Findings:
+        field = self.field(state.settings)
+        mask = self.hand_mask(state)
+        finder = MetalFinder(self.stack, state.settings.threshold_hu, mask, field)
+        return Findings(
+            field, finder.threshold_hu, finder.mask, finder.slices(range(self.stack.count)), self._cut(field)
+        )
+
+    def hand_mask(self, state: State) -> np.ndarray | None:
+        """The segment that stands for the metal, if one does."""
+        by_hand = state.settings.metal and state.use_segment
+        return segments.read_metal(state.segmentation, state.segment_id, self.node) if by_hand else None
+
+    def editable_metal(self, findings: Findings) -> vtkMRMLSegmentationNode:
+        """The metal of every slice as an ordinary segmentation, the user's to edit and to keep."""
+        masks = np.zeros(self.stack.voxels.shape, bool)
+        for index in findings.metal:
+            masks[index] = findings.mask_of(index)
+        segmentation = segments.add_segmentation(self.node, "metal")
+        segments.add_segment(segmentation, segments.HAND_MASK, *self.place(0, masks))
+        return segmentation
+
+    def ras(self, index: float, points: ArrayLike = (0.0, 0.0)) -> np.ndarray:
+        """Points `[..., 2]` of a slice in the volume's own RAS, `[..., 3]`."""
+        grid, steps = self.stack.grid, self.upright_to_ras[:3].T
+        pixels = np.divide(points, grid.pixel_mm) + (np.array(grid.shape) - 1) / 2
+        return index * steps[0] + pixels @ steps[1:3] + steps[3]
+
+    def world(self, index: float, point: tuple[float, float] = (0.0, 0.0)) -> np.ndarray:
+        return nodes.move_point(self.ras(index, point), self.node, None)
+
+    def index_at(self, world: np.ndarray) -> int:
+        """The slice nearest to a point of the world."""
+        index = np.linalg.solve(self.upright_to_ras, [*nodes.move_point(world, None, self.node), 1])[0]
+        return int(np.clip(np.rint(index), 0, self.stack.count - 1))
+
+    def view_axes(self, index: int) -> np.ndarray:
+        """Columns right, up and normal, in the world, of a view that shows a slice as Slicer shows an axial one."""
+        right, up = (self.world(index, point) - self.world(index) for point in ((0, 1), (-1, 0)))
+        normal = np.cross(up, right)
+        axes = np.stack([right, np.cross(right, normal), normal], axis=1)
+        return axes / np.linalg.norm(axes, axis=0)
+
+    def place(self, first: int, upright: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Consecutive upright slices in the node's storage order, and their matrix to RAS."""
+        return self.stack.stored(upright), self.to_ras @ nodes.translation(first * np.eye(3)[2 - self.stack.axis])
+
+    def _upright_to_ijk(self) -> np.ndarray:
+        """From (slice, row, column) to (i, j, k), read off from where `Stack.upright` takes its first voxels."""
+        shape = self.stack.volume.voxels.shape
+        ramps = np.ix_(*map(np.arange, shape))[::-1]
+        indices = [self.stack.upright(np.broadcast_to(ramp, shape)) for ramp in ramps]
+        matrix = np.eye(4)
+        matrix[:3, 3] = [each[0, 0, 0] for each in indices]
+        matrix[:3, 0] = np.eye(3)[2 - self.stack.axis]
+        matrix[:3, 1] = [each[0, 1, 0] - each[0, 0, 0] for each in indices]
+        matrix[:3, 2] = [each[0, 0, 1] - each[0, 0, 0] for each in indices]
+        return matrix
+
+
+class Examination:
+    """The chosen scan and what is found in it, made anew only when their inputs change.
+
+    Attributes:
+        error: Why there is no scan, or there are no findings.
+    """
+
+    def __init__(self) -> None:
+        self.scan: Scan | None = None
+        self.findings: Findings | None = None
+        self.error: LsrError | None = None
+        self._watch = Watch()
+
+    def update(self, state: State, hurry: bool) -> None:
+        """In a `hurry` the findings may lag, since each step of a dragged radius would search for the metal again."""
+        settings = state.settings
+        try:
+            if self._watch.changed("scan", Scan.fingerprint(state.source, settings)):
+                self.scan = self.findings = self.error = None
+                self.scan = Scan(state.source, settings)
+            field = settings.fom_radius_mm, settings.fom_centre_mm
+            if self.scan is None or (self._watch.changed("field", field) and hurry and self.findings):
+                return
+            mask = settings.metal and state.use_segment and segments.fingerprint(state.segmentation, state.segment_id)
+            if self._watch.changed("findings", self.scan, field, settings.threshold_hu, mask):
+                self.findings = self.error = None
+                self.findings = self.scan.examine(state)
+        except LsrError as error:
+            self.error = error.with_traceback(None)

@@ -1,0 +1,110 @@
+"""Closed surfaces of a result's bone and implant, as models that Slicer exports to STL or OBJ."""
+
+from __future__ import annotations
+
+import numpy as np
+import slicer
+import vtk
+from lsr_ct.errors import LsrError
+from lsr_ct.volume.hounsfield import AIR_HU
+from lsr_ct.volume.scale import Scale
+from scipy import ndimage
+from slicer import vtkMRMLModelNode, vtkMRMLScalarVolumeNode
+
+from . import nodes, output, segments
+
+BONE_ROLE, IMPLANT_ROLE = "LSR.BoneSurface", "LSR.ImplantSurface"
+ROLES = BONE_ROLE, IMPLANT_ROLE
+WRITTEN_ATTRIBUTE = "LSR.AsWritten"
+BONE_HU = 250.0  # above soft tissue with its noise, and below most of the cortex
+BONE_COLOUR = (0.95, 0.89, 0.76)
+BONE_OPACITY = 0.6  # so that an implant shows through
+SMALLEST_BONE_MM3 = 50.0  # smaller parts are noise or calcified specks
+SMOOTHING_PASS_BAND = 0.1  # of the windowed sinc filter, which takes out the voxels' steps without shrinking
+
+
+def make_surfaces(result: vtkMRMLScalarVolumeNode, bone_hu: float = BONE_HU) -> list[vtkMRMLModelNode]:
+    """The bone, and the implant if there is one. They replace earlier ones that the user has not changed."""
+    voxels, record = nodes.voxels_of(result), output.record_of(result)
+    if record is None:
+        raise LsrError("This volume is not a result of LSR. Correct a scan first.")
+    air, water = record.settings.air, record.settings.water
+    scale = Scale.of(voxels, AIR_HU if air is None else air, water or 0.0)
+    hu, to_ras, implant = scale.to_hu(voxels), nodes.ijk_to_ras(result), output.implant_of(result)
+    if implant is not None:
+        hu[implant] = 0
+    bone = _large_parts(hu >= bone_hu, SMALLEST_BONE_MM3 / abs(np.linalg.det(to_ras)))
+    if not bone.any():
+        raise LsrError(f"Nothing in the result reaches {bone_hu:g} HU. Give a lower threshold for bone.")
+    np.minimum(hu, bone_hu - 1, out=hu, where=~bone)
+
+    withdraw_surfaces(result)
+    name = "bone, partly generated" if result.GetAttribute(output.STATEMENT_ATTRIBUTE) else "bone"
+    models = [_add_model(result, BONE_ROLE, name, BONE_COLOUR, _surface(hu, bone_hu - 0.5, bone, to_ras))]
+    if implant is not None and implant.any():
+        surface = _surface(implant, 0.5, implant, to_ras)
+        models.append(_add_model(result, IMPLANT_ROLE, "implant surface", segments.IMPLANT.colour, surface))
+        models[0].GetDisplayNode().SetOpacity(BONE_OPACITY)
+    return models
+
+
+def withdraw_surfaces(result: vtkMRMLScalarVolumeNode) -> None:
+    """Remove the surfaces that are still as LSR made them, and leave any other to the user."""
+    for role in ROLES:
+        model = output.release(result, role)
+        if model and model.GetAttribute(WRITTEN_ATTRIBUTE) == _signature(model):
+            nodes.remove(model)
+
+
+def _signature(model: vtkMRMLModelNode) -> str:
+    """Changes when the model is cut, remeshed, smoothed, moved or renamed."""
+    mesh = model.GetMesh()
+    return f"{model.GetName()} {mesh.GetNumberOfPoints()} {np.round(mesh.GetBounds(), 2).tolist()}" if mesh else ""
+
+
+def _large_parts(mask: np.ndarray, fewest_voxels: float) -> np.ndarray:
+    labels, _count = ndimage.label(mask)
+    large = np.bincount(labels[mask], minlength=1) >= max(fewest_voxels, 1)
+    return large[labels]
+
+
+def _surface(values: np.ndarray, level: float, mask: np.ndarray, to_ras: np.ndarray) -> vtk.vtkPolyData:
+    """Where `values` cross `level` around `mask`, in RAS. It is closed where the volume ends, too."""
+    box, to_ras = nodes.cropped(mask, to_ras, margin=1)
+    image = vtk.vtkImageData()
+    excess = values[box] - np.float32(level)
+    nodes.fill_image(image, np.pad(excess, 1, constant_values=-excess.max()))
+    contour = vtk.vtkFlyingEdges3D()
+    contour.SetInputData(image)
+    contour.SetValue(0, 0)
+    contour.ComputeNormalsOff()
+    contour.ComputeScalarsOff()
+
+    smooth = vtk.vtkWindowedSincPolyDataFilter()
+    smooth.SetInputConnection(contour.GetOutputPort())
+    smooth.SetPassBand(SMOOTHING_PASS_BAND)
+    smooth.NormalizeCoordinatesOn()
+
+    placement = vtk.vtkTransform()
+    placement.SetMatrix(slicer.util.vtkMatrixFromArray(to_ras @ nodes.translation((-1, -1, -1))))
+    place = vtk.vtkTransformFilter()
+    place.SetInputConnection(smooth.GetOutputPort())
+    place.SetTransform(placement)
+
+    normals = vtk.vtkPolyDataNormals()
+    normals.SetInputConnection(place.GetOutputPort())
+    normals.SplittingOff()
+    normals.SetFlipNormals(bool(np.linalg.det(to_ras) < 0))  # a mirrored grid turns the surface inside out
+    normals.Update()
+    return normals.GetOutput()
+
+
+def _add_model(
+    result: vtkMRMLScalarVolumeNode, role: str, suffix: str, colour: tuple[float, ...], surface: vtk.vtkPolyData
+) -> vtkMRMLModelNode:
+    model = nodes.add_beside(result, "vtkMRMLModelNode", suffix)
+    model.SetAndObservePolyData(surface)
+    model.GetDisplayNode().SetColor(colour)
+    model.SetAttribute(WRITTEN_ATTRIBUTE, _signature(model))
+    result.SetNodeReferenceID(role, model.GetID())
+    return model

@@ -1,0 +1,1 @@
+"""The panel, and what it shows in the views."""

@@ -1,0 +1,194 @@
+"""Keep the overlays and the views in step with the panel's state and the current slice."""
+
+from __future__ import annotations
+
+import numpy as np
+from lsr_ct.settings import Settings
+from lsr_ct.truncation.field import Field
+from slicer import vtkMRMLScalarVolumeNode, vtkMRMLSegmentationNode
+from slicer.i18n import tr as _
+
+from ..logic import nodes, output, segments, surfaces
+from ..logic.origin import INPUT_ROLE
+from ..logic.scan import Findings, Scan
+from ..logic.state import State, Watch
+from . import overlays, sinogram, views
+from .comparison import Comparison
+from .layouts import AFTER, BEFORE, DIFFERENCE, Layout, layout_node
+
+SINOGRAM_MARGIN = 1.1  # times the image's width
+
+
+class Preview:
+    """`update` is called many times a second, and does only the work whose inputs have changed.
+
+    Whatever the layout, the metal and the fields are drawn on the views that show the scan, and the outlines on those
+    that show the result.
+    """
+
+    def __init__(self) -> None:
+        self.views = views.Views()
+        self._watch = Watch()
+        self._metal: overlays.MetalOverlay | None = None
+        self._measured = overlays.FieldOverlay(_("Measured field"), overlays.MEASURED_COLOUR)
+        self._extended = overlays.FieldOverlay(_("Extended field"), overlays.EXTENDED_COLOUR)
+        self._comparison: Comparison | None = None
+        self._presented: tuple[object, ...] = ()
+        self._outlined: vtkMRMLSegmentationNode | None = None
+        self._hidden_mask: vtkMRMLSegmentationNode | None = None
+
+    def update(self, scan: Scan, state: State, findings: Findings | None) -> None:
+        """`findings` is `None` while the settings give none."""
+        if self._watch.changed("scan", scan, scan.node.GetTransformNodeID()):
+            self._remove_nodes()
+        self._arrange(scan, state)
+        index = self.views.current_index(scan)
+        settings = state.to_apply(index)
+        on_the_scan = [view for view in views.all_views() if views.volume_in(view) is scan.node]
+        self._draw_fields(scan, settings if state.show_overlays else Settings())
+        self._measured.show_in(on_the_scan)
+        self._extended.show_in(on_the_scan)
+        self._draw_metal(scan, settings, findings if settings.metal and state.show_overlays else None, index)
+        if self._metal:
+            for view in views.all_views():
+                self._metal.show_in(view, view in on_the_scan)
+        self._hide_hand_mask(scan, state)
+        self._draw_outlines(state)
+        if state.show_sinogram and findings and layout_node():
+            self._draw_sinograms(scan, settings, findings, index)
+
+    def clear(self) -> None:
+        """Leave nothing of the preview in the scene, and give the user's layout back."""
+        self.views.give_back()
+        self._remove_nodes()
+        self._watch = Watch()
+        self._outline(None, [])
+        if nodes.in_scene(self._hidden_mask):
+            segments.set_visible(self._hidden_mask, (segments.HAND_MASK,), True)
+        self._hidden_mask = None
+
+    def _remove_nodes(self) -> None:
+        self._drop_metal()
+        self._measured.clear()
+        self._extended.clear()
+        if self._comparison:
+            self._comparison.clear()
+        self._comparison = None
+        self._watch.forget_all_but("scan")
+
+    def _arrange(self, scan: Scan, state: State) -> None:
+        self.views.settle()
+        result = state.result if state.show_comparison else None
+        if self._watch.changed("result", Scan.fingerprint(result, state.settings)):
+            if self._comparison:
+                self._comparison.clear()
+            self._comparison = None
+            if record := output.record_of(result):
+                self._comparison = Comparison(scan, result, record)
+        volumes, comparison = {BEFORE: scan.node}, self._comparison
+        if comparison:
+            comparison.share_window()
+            volumes[AFTER] = result
+            if state.show_difference:
+                volumes[DIFFERENCE] = comparison.difference()
+        three_d = comparison is not None and state.show_3d
+        layout = Layout(AFTER in volumes, DIFFERENCE in volumes, three_d, state.show_sinogram)
+        if self._watch.changed("layout", layout, comparison):
+            if layout.sinogram and layout_node():
+                sinogram.sinogram_view()
+            self.views.arrange(layout, scan, volumes)
+        if state.result and self._presented != (run := (state.result, state.result.GetAttribute("LSR.Summary"))):
+            self._presented = run
+            _present(state.result, scan.node)
+
+    def _draw_fields(self, scan: Scan, settings: Settings) -> None:
+        given = settings.fom_radius_mm is not None or settings.fom_centre_mm is not None
+        field = scan.field(settings) if settings.truncation or given else None
+        if not self._watch.changed("fields", field, settings.fov_mm, settings.slices):
+            return
+        grid, indices = scan.stack.grid, scan.stack.chosen(settings.slices)
+        if field:
+            self._measured.show(scan, overlays.rings_of(field, grid, indices))
+        else:
+            self._measured.clear()
+        if field and (width_mm := settings.fov_mm):
+            square = Field(width_mm, field.centre, circular=False, sides_mm=(width_mm, width_mm))
+            self._extended.show(scan, overlays.rings_of(square, grid, indices))
+        else:
+            self._extended.clear()
+
+    def _draw_metal(self, scan: Scan, settings: Settings, findings: Findings | None, index: int) -> None:
+        if self._watch.changed("metal", findings, settings.slices):
+            if findings is None:
+                self._drop_metal()
+                return
+            chosen = scan.stack.chosen(settings.slices)
+            self._metal = self._metal or overlays.MetalOverlay(scan)
+            self._metal.restart(findings.mask_of, [index for index in findings.metal if index in chosen])
+        if self._metal:
+            self._metal.advance(index)
+
+    def _drop_metal(self) -> None:
+        if self._metal:
+            self._metal.clear()
+        self._metal = None
+
+    def _hide_hand_mask(self, scan: Scan, state: State) -> None:
+        """The red overlay stands for the segment that we made for editing. That returns on leaving, if in use."""
+        ours = state.segmentation and state.segmentation.GetName().startswith(f"{scan.node.GetName()} metal")
+        if self._watch.changed("hand mask", state.segmentation, state.use_segment):
+            self._hidden_mask = state.segmentation if ours and state.use_segment else None
+            if ours:
+                segments.set_visible(state.segmentation, (segments.HAND_MASK,), False)
+
+    def _draw_outlines(self, state: State) -> None:
+        region = state.result and state.result.GetNodeReference(output.REGION_ROLE)
+        wanted = [view.GetSliceNode().GetID() for view in views.all_views() if views.volume_in(view) is state.result]
+        if self._watch.changed("outlines", region, state.show_outlines):
+            segments.set_visible(region, output.OUTLINES, state.show_outlines)
+        # Views are chosen for a whole segmentation, so one that the user has painted into stays in all of them.
+        only_ours = {kind.name for kind in output.OUTLINES}.issuperset(segments.segment_ids(region))
+        self._outline(region if only_ours else None, wanted)
+
+    def _outline(self, region: vtkMRMLSegmentationNode | None, view_ids: list[str]) -> None:
+        if self._outlined is not region and self._outlined and nodes.in_scene(self._outlined):
+            overlays.restrict(self._outlined.GetDisplayNode(), [])
+        self._outlined = region
+        if region:
+            overlays.restrict(region.GetDisplayNode(), view_ids)
+
+    def _draw_sinograms(self, scan: Scan, settings: Settings, findings: Findings, index: int) -> None:
+        grid, comparison = scan.stack.grid, self._comparison
+        width_mm = SINOGRAM_MARGIN * max(*grid.size_mm, *(comparison.result.stack.grid.size_mm if comparison else ()))
+        if not self._watch.changed("sinograms", index, findings, settings.metal, settings.truncation, comparison):
+            return
+        mask = findings.mask_of(index) if settings.metal else np.zeros(grid.shape, bool)
+        edge = overlays.edge_of(findings.field.at(index), grid)
+        outside = sinogram.passing_by(edge, width_mm) if settings.truncation else None
+        scanned = sinogram.project(scan.stack.hu([index])[0] / 1000 + 1, grid, width_mm)
+        completed = comparison.completed_sinogram(index, mask, width_mm) if comparison else None
+        white = max(float(np.percentile(scanned, 99.5)), 0.0 if completed is None else float(completed.max()))
+        sinogram.sinogram_view().show(
+            sinogram.picture(scanned, white, sinogram.through_metal(mask, grid, width_mm), outside),
+            None if completed is None else sinogram.picture(completed, white),
+        )
+
+
+def _present(result: vtkMRMLScalarVolumeNode, source: vtkMRMLScalarVolumeNode) -> None:
+    """Put a new result into the user's own views, which a saved scene opens with and which return on leaving."""
+    earlier = [
+        volume
+        for volume in nodes.listed(nodes.SCALAR_VOLUME)
+        if volume is not result and volume.GetNodeReference(INPUT_ROLE) is source
+    ]
+    views.show_in_place_of(result, [source, *earlier])
+    for volume in (source, *earlier):
+        put_away(volume)
+
+
+def put_away(result: vtkMRMLScalarVolumeNode | None) -> None:
+    """Hide the outlines and surfaces that LSR made for a result, which would pass for those of the volume now shown."""
+    if result:
+        segments.set_visible(result.GetNodeReference(output.REGION_ROLE), output.OUTLINES, False)
+        for model in filter(None, map(result.GetNodeReference, surfaces.ROLES)):
+            model.SetDisplayVisibility(False)

@@ -1,0 +1,86 @@
+"""The panel's buttons that look at a scan and its result, or make something of the result."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+
+import qt
+import slicer
+from lsr_ct.volume.hounsfield import AIR_HU
+from slicer.i18n import tr as _
+
+from ..logic import origin, output, segments, surfaces
+from ..logic.runs import DicomExport
+from ..logic.scan import Scan
+from ..logic.state import State, Watch
+from . import views, words
+from .runner import Runner
+from .widgets import connect
+
+SOFT_TISSUE_HU, BONE_HU = (400, 40), (1800, 400)  # width and level
+EXPORT_FOLDER = "LSR DICOM"
+OWN_WINDOW_ATTRIBUTE = "LSR.WindowAsLoaded"
+
+
+class Results:
+    """Calls `on_surfaces` when there are new surfaces to show."""
+
+    def __init__(self, ui: SimpleNamespace, runner: Runner, on_surfaces: Callable[[], None]) -> None:
+        self._ui, self._runner, self._on_surfaces = ui, runner, on_surfaces
+        self._state = State()
+        self._scan: Scan | None = None
+        self._watch = Watch()
+        connect(ui.softTissueButton, "clicked()", lambda: self._set_window(*SOFT_TISSUE_HU))
+        connect(ui.boneButton, "clicked()", lambda: self._set_window(*BONE_HU))
+        connect(ui.ownWindowButton, "clicked()", self._restore_window)
+        connect(ui.surfacesButton, "clicked()", self._make_surfaces)
+        connect(ui.dicomButton, "clicked()", self._save_dicom)
+
+    def show(self, state: State, scan: Scan | None) -> None:
+        ui, result = self._ui, state.result
+        self._state, self._scan = state, scan
+        ui.windowGroup.enabled = scan is not None
+        ui.ownWindowButton.enabled = bool(scan and scan.node.GetAttribute(OWN_WINDOW_ATTRIBUTE))
+        ui.resultGroup.visible = result is not None and self._runner.idle
+        outlines = segments.segment_ids(result and result.GetNodeReference(output.REGION_ROLE))
+        ui.legendLabel.text = words.legend(outlines)
+        ui.outlineGroup.visible = bool(ui.legendLabel.text)
+        if self._watch.changed("result", result):
+            ui.dicomButton.enabled = bool(result and origin.dicom_files(origin.original_of(result)))
+
+    def _set_window(self, width_hu: float, level_hu: float) -> None:
+        if self._scan and (display := self._scan.node.GetDisplayNode()):
+            node, scale = self._scan.node, self._scan.stack.scale
+            if not node.GetAttribute(OWN_WINDOW_ATTRIBUTE):
+                node.SetAttribute(OWN_WINDOW_ATTRIBUTE, f"{display.GetWindow()} {display.GetLevel()}")
+            grey_per_hu = (scale.air - scale.water) / AIR_HU
+            self._apply_window(width_hu * grey_per_hu, scale.water + level_hu * grey_per_hu)
+
+    def _restore_window(self) -> None:
+        if self._scan and (own := self._scan.node.GetAttribute(OWN_WINDOW_ATTRIBUTE)):
+            self._apply_window(*map(float, own.split()))
+
+    def _apply_window(self, width: float, level: float) -> None:
+        for volume in filter(None, (self._state.source, self._state.result)):
+            volume.GetDisplayNode().AutoWindowLevelOff()
+            volume.GetDisplayNode().SetWindowLevel(width, level)
+
+    def _make_surfaces(self) -> None:
+        with self._runner.failure_shown(), slicer.util.WaitCursor():
+            models = surfaces.make_surfaces(self._state.result, self._state.bone_hu)
+            views.look_at(models[0])
+            made = _("Made {names}. To export one, right-click it in the Data module and choose Export to file.")
+            self._runner.say(made.format(names=_(" and ").join(f'"{model.GetName()}"' for model in models)))
+            self._on_surfaces()
+
+    def _save_dicom(self) -> None:
+        result, title = self._state.result, _("Choose where to make the folder of the new series")
+        if not (place := qt.QFileDialog.getExistingDirectory(slicer.util.mainWindow(), title)):
+            return
+        names = (f"{EXPORT_FOLDER} {number}" if number > 1 else EXPORT_FOLDER for number in itertools.count(1))
+        folder = next(Path(place, name) for name in names if not Path(place, name).exists())
+        saved = _("Saved as DICOM in {folder}. It names the patient, as the scan does.").format(folder=folder)
+        self._runner.start(lambda: DicomExport(result, folder), lambda nothing: self._runner.say(saved))

@@ -1,0 +1,107 @@
+"""The panel's one run at a time: its packages, its progress, and the words on how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+
+import slicer
+from lsr_ct.errors import LsrError
+from slicer import vtkMRMLScalarVolumeNode
+from slicer.i18n import tr as _
+
+from ..logic import packages
+from ..logic.runs import Installation, Run
+from ..logic.worker import diagnose
+from . import words
+
+Finished = Callable[[vtkMRMLScalarVolumeNode | None], None]
+
+
+class Runner:
+    """Starts runs, and follows them when it is polled.
+
+    Attributes:
+        message: The latest news, which stands in place of the result's outcome.
+        failed: That news is a failure.
+        asking: A dialog is open. It keeps the event loop turning, and with it the panel's timer.
+    """
+
+    def __init__(self, ui: SimpleNamespace) -> None:
+        self._ui = ui
+        self._on_finished: Finished = lambda volume: None
+        self.run: Run | None = None
+        self.message, self.failed, self.asking = "", False, False
+
+    @property
+    def idle(self) -> bool:
+        return self.run is None and not self.asking
+
+    def start(self, begin: Callable[[], Run], on_finished: Finished, projector: str = "torch") -> None:
+        """Begin a run, after installing what it needs if the user agrees."""
+        if not self.idle:
+            return
+        self.say("")
+        with self.failure_shown():
+            if not (absent := packages.missing(projector)):
+                self._launch(begin, on_finished)
+            elif self._agrees(words.install_question(absent)):
+                self._launch(lambda: Installation(absent), lambda nothing: self._launch(begin, on_finished))
+                self.say(_("Installing. You can go on working in Slicer meanwhile."))
+            else:
+                self.say(_("Nothing was installed. LSR will ask again the next time."))
+
+    def poll(self) -> bool:
+        """Whether the work has just ended, well or badly."""
+        if (run := self.run) is None:
+            return False
+        if not run.job.finished:
+            self._show_progress(run)
+            return False
+        self.run = None
+        self.say("")
+        with self.failure_shown():
+            self._on_finished(run.finish())
+        self._ui.versionsLabel.text = packages.versions()
+        return self.run is None
+
+    def stop(self, reason: str) -> None:
+        if self.run:
+            run, self.run = self.run, None
+            run.job.close()
+            stopped = _("The installation was stopped. LSR will ask again for what is still missing.")
+            self.say(stopped if isinstance(run, Installation) else reason)
+
+    def say(self, text: str, *, failed: bool = False) -> None:
+        self.message, self.failed = text, failed
+        if text:
+            logging.log(logging.ERROR if failed else logging.INFO, "LSR: %s", text)
+
+    @contextlib.contextmanager
+    def failure_shown(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.say(words.problem(diagnose(error)), failed=True)
+            if not isinstance(error, LsrError):
+                logging.exception("LSR failed")
+
+    def _agrees(self, question: str) -> bool:
+        self.asking = True
+        try:
+            return slicer.util.confirmOkCancelDisplay(question)
+        finally:
+            self.asking = False
+
+    def _launch(self, begin: Callable[[], Run], on_finished: Finished) -> None:
+        self.run, self._on_finished = begin(), on_finished
+        self._show_progress(self.run)
+
+    def _show_progress(self, run: Run) -> None:
+        fraction, seconds_left = run.job.progress()
+        self._ui.progressBar.maximum = 0 if fraction is None else 100  # with no range, Qt shows that work goes on
+        self._ui.progressBar.value = int(100 * (fraction or 0))
+        pips_line = run.job.printed("stdout").strip().rpartition("\n")[2] if isinstance(run, Installation) else ""
+        self._ui.progressLabel.text = pips_line.strip() or words.time_left(fraction, seconds_left)
