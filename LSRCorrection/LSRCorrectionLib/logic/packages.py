@@ -97,6 +97,7 @@ def install(requirements: Sequence[str], pinned: Sequence[str], extension: str |
     others = [text for text in requirements if text != OWN_NUMPY]
     if extension:
         others.remove(TORCH)
+        importlib.import_module("slicer.util")  # the extension counts on the application to have done this
         sys.path.append(extension)
         installer = importlib.import_module("PyTorchUtils").PyTorchUtilsLogic()
         installer.installTorch(askConfirmation=False, torchVersionRequirement=str(Requirement(TORCH).specifier))

@@ -65,7 +65,7 @@ def diagnose(error: Exception) -> LsrError:
         return known
     if "CUDA" in words:
         return DeviceError(f"The graphics card failed ({words}).")
-    return LsrError(f"The correction failed ({words}). Please report it, with the log from Help > Report a Bug.")
+    return LsrError(f"LSR failed ({words}). Please report it, with the log from Help > Report a Bug.")
 
 
 def _stop_with_slicer(dismissed: threading.Event) -> None:
