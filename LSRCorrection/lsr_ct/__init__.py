@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from .api import correct_truncation as correct_truncation
     from .api import read as read
     from .api import write as write
-    from .cone.geometry import ConeGeometry as ConeGeometry
     from .result import Result as Result
     from .tomo.backends import make_projector as make_projector
+    from .tomo.cone.geometry import ConeGeometry as ConeGeometry
     from .tomo.geometry import Grid as Grid
     from .tomo.geometry import Rays as Rays
     from .tomo.scan import ScanGeometry as ScanGeometry
@@ -35,7 +35,7 @@ _MODULES = {
     "correct_truncation": "api",
     "read": "api",
     "write": "api",
-    "ConeGeometry": "cone.geometry",
+    "ConeGeometry": "tomo.cone.geometry",
     "Result": "result",
     "make_projector": "tomo.backends",
     "Grid": "tomo.geometry",

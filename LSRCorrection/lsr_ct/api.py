@@ -26,7 +26,7 @@ from .volume.checks import check_shape, check_volume
 from .volume.volume import Volume
 
 if TYPE_CHECKING:
-    from .cone.geometry import ConeGeometry
+    from .tomo.cone.geometry import ConeGeometry
     from .tomo.scan import ScanGeometry
 
 Scan = sitk.Image | np.ndarray | Volume
@@ -134,7 +134,7 @@ def correct_sinogram(
         measured: True for the rays to keep; of the sinogram's shape, or one slice's.
         keep_sinogram: Return the completed sinogram as well.
     """
-    from .tasks.sinogram import correct_sinogram
+    from .pipelines.sinogram import correct_sinogram
     from .tomo.scan import ScanGeometry
 
     _require("geometry", geometry, ScanGeometry, "a ScanGeometry, or call correct_projections for a cone")
@@ -155,8 +155,8 @@ def correct_projections(
     progress: Progress = silent,
 ) -> Result:
     """Complete cone-beam projections `[row, view, bin]` and reconstruct them by FDK. See `correct_sinogram`."""
-    from .cone.geometry import ConeGeometry
-    from .cone.projections import correct_projections
+    from .pipelines.cone import correct_projections
+    from .tomo.cone.geometry import ConeGeometry
 
     _require("geometry", geometry, ConeGeometry, "a ConeGeometry, or call correct_sinogram for a fan")
     chosen, size = _ray_settings(projections, settings, size, measured, progress)

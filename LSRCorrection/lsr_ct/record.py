@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .errors import LsrError
 from .settings import Settings
 from .version import VERSION
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
+LEFT = {"no-streaks": "the metal casts no streaks", "no-evidence": "no method can be trusted"}
+"""Why a slice with metal may be left as it is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,21 +42,36 @@ class Record:
 
     Attributes:
         found: What the engine chose for itself, under the names of the settings that would override it.
+        slices_left: For each reason of `LEFT` that applied, the slices.
         notes: Sentences for the user, such as that there was no metal.
     """
 
     settings: Settings
     engine_version: str = VERSION
     model_sha256: str | None = None
+    refiner_sha256: str | None = None
     device: str = "cpu"
     seconds: float = 0.0
     found: dict[str, float | list[float]] = field(default_factory=dict)
     slices: list[SliceRecord] = field(default_factory=list)
+    slices_left: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
     def slices_changed(self) -> int:
         return len({entry.index for entry in self.slices})
+
+    def account_for_metal(self, with_metal: Sequence[int], without_streaks: Sequence[int] = ()) -> None:
+        """Say which of the slices with metal were corrected by what, and which were left."""
+        methods = {entry.index: entry.method for entry in self.slices if entry.task == "metal"}
+        untrusted = set(with_metal) - methods.keys() - set(without_streaks)
+        left = {"no-streaks": without_streaks, "no-evidence": untrusted}
+        self.slices_left = {reason: sorted(indices) for reason, indices in left.items() if indices}
+        source = f"from {self.found['threshold_hu']:.0f} HU" if "threshold_hu" in self.found else "as marked"
+        self.notes.append(f"Metal, {source}, lies in {_slices(with_metal)}.")
+        if self.settings.method == "lsr" and (classical := [i for i, method in methods.items() if method != "lsr"]):
+            self.notes.append(f"The model does not fit {_slices(classical)}, so NMAR was used there.")
+        self.notes += [f"Left {_slices(where)} unchanged: {LEFT[why]}." for why, where in self.slices_left.items()]
 
     def finish(self, seconds: float) -> None:
         """Note the time taken, and put the slices in order: chains finish them out of order."""
@@ -77,3 +96,10 @@ class Record:
         stored["settings"] = Settings.from_dict(stored["settings"])
         stored["slices"] = [SliceRecord(**entry) for entry in stored["slices"]]
         return cls(**stored)
+
+
+def _slices(indices: Sequence[int]) -> str:
+    """Such as `slice 4` or `slices 0 to 12, 15`."""
+    runs = [list(run) for _, run in itertools.groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0])]
+    spans = [f"{run[0][1]} to {run[-1][1]}" if len(run) > 1 else f"{run[0][1]}" for run in runs]
+    return f"slice{'s' * (len(indices) > 1)} {', '.join(spans)}"

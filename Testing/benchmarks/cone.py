@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import torch
-from lsr_ct.cone.fdk import BackProjection
-from lsr_ct.cone.geometry import ConeGeometry
-from lsr_ct.cone.projections import correct_projections
 from lsr_ct.io.pictures import Tile, write_sheet
+from lsr_ct.pipelines.cone import correct_projections
 from lsr_ct.settings import Settings
+from lsr_ct.tomo.cone.fdk import BackProjection
+from lsr_ct.tomo.cone.geometry import ConeGeometry
 from lsr_ct.tomo.extrapolation import water_cylinder
 from lsr_ct.tomo.geometry import Grid, Rays, centred, even_angles
 from scipy import ndimage

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lsr_ct.classical.metal import nmar
+from lsr_ct.metal.baselines import nmar
 from lsr_ct.simulation.implants import Implant
 from lsr_ct.simulation.scanner import Damage, Scanner, scanner_rays
 from lsr_ct.tomo.backends import make_projector

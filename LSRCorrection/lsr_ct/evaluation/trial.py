@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..correction import correct
+from ..pipelines.sinogram import correct_sinogram
 from ..result import Result
 from ..simulation.implants import KINDS, place_implants
 from ..simulation.materials import MU_WATER_PER_MM
@@ -17,7 +18,6 @@ from ..simulation.pose import Pose, random_scale, random_shift
 from ..simulation.sample import on_grid_of
 from ..simulation.scanner import Damage
 from ..simulation.simulate import Simulation
-from ..tasks.sinogram import correct_sinogram
 from ..tomo.scan import ScanGeometry
 from ..volume.volume import Volume
 from .cases import Case

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..cone.geometry import CONE_BEAM, ConeGeometry
 from ..errors import LsrError
+from ..tomo.cone.geometry import CONE_BEAM, ConeGeometry
 from ..tomo.geometry import BEAMS, Rays, even_angles
 from ..tomo.scan import ScanGeometry
 from .atomic import atomic_path

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..prior.model_file import save_weights
+from ..prior.model_file import load_weights, save_weights
 
 BUNDLED = Path(__file__).with_name("refiner.safetensors")
 FORMAT = "lsr-ct-refiner"
@@ -160,3 +160,11 @@ def save_refiner(refiner: Refiner, path: Path, training: Mapping[str, object]) -
         "training": json.dumps(training),
     }
     save_weights(refiner, path, metadata)
+
+
+def load_refiner(path: str | None, device: torch.device) -> tuple[Refiner, str]:
+    """The refiner in a file, or the bundled one, ready to correct; and the file's SHA-256."""
+    refiner, sha256 = load_weights(
+        Path(path or BUNDLED), "refiner", REFINER_VERSION, lambda stated: Refiner(tuple(json.loads(stated["widths"])))
+    )
+    return refiner.to(device, memory_format=torch.channels_last).requires_grad_(False), sha256  # type: ignore[call-overload]

@@ -1,59 +1,52 @@
-"""Find the metal in a slice."""
+"""Find the metal of a scan in three dimensions, from evidence. Free of torch.
+
+A bright part is metal if it stands out from the slice's bone, if it casts streaks, or if it continues a part that
+does. Brightness alone is not enough: a sharp kernel, enamel and a short grey scale bring bone to the same values.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 from scipy import ndimage
 
 from ..errors import LsrError
 from ..record import Record
+from ..settings import Settings
+from ..tomo.geometry import Grid
 from ..truncation.field import Field, find_field
 from ..volume.stack import Stack
+from ..volume.volume import Volume
+from .masks import METAL_HU, NEIGHBOURS, implant_ends, without_streaks
+from .streaks import PLAIN_STREAKS, casts_streaks, largest_parts, streak_alignment
 
-METAL_HU = 2800.0
 ENAMEL_HU = 3000.0  # enamel stays under this, so metal must reach it or the end of the scale
 LOWEST_CEILING_HU = 1900.0
-_NEIGHBOURS = np.ones((3, 3), bool)
-_RIM_PIXELS = 5
-_THICKEST_STREAK = 2.3  # half its width, in pixels
+CEILING_MARGIN_HU = 150.0  # smoothing rounds off the end of a scale
+STRAY_VOXELS = 2
+BONE_HU = 400.0
+DIM_BONE_HU, BRIGHT_BONE_HU = 1500.0, 1750.0
+"""Of bone's 98th percentile. Above the first, specks of bone may reach `METAL_HU`; above the second, solid pieces."""
+SOLID_SHARE = 0.7  # of the threshold, after a blur of 1 mm; the specks of a sharp kernel fall below it
+BEYOND_BONE_HU = 3500.0  # after that blur; only an extended scale shows it
+THICKEST_ENAMEL_MM = 3.0  # half its width
+LONGEST_END_MM = 2.5
+RIM_PIXELS = 5
+RIM_SHARE = 0.3  # of a part's pixels
+_BOX_MARGIN = 8
 
-
-def bright_parts(hu: np.ndarray, threshold_hu: float = METAL_HU, peak_hu: float = ENAMEL_HU) -> np.ndarray:
-    """The connected parts of a slice at or above the threshold that somewhere reach `peak_hu`."""
-    labels, _ = ndimage.label(hu >= threshold_hu, _NEIGHBOURS)
-    return np.isin(labels, labels[hu >= max(peak_hu, threshold_hu)], kind="table")
-
-
-def solid_metal(hu: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """Bright parts without their glow, their thin spurs, and those far fainter than the brightest.
-
-    Bright streaks are thinner than the metal that casts them. Thin metal on its own, such as a clip, is kept whole.
-    """
-    mask = np.zeros(hu.shape, bool)
-    labels, _ = ndimage.label(parts, _NEIGHBOURS)
-    for label, box in enumerate(ndimage.find_objects(labels), 1):
-        part, values = labels[box] == label, hu[box]
-        # An extended scale shows where the metal really ends. Dense metal may be darker in its middle.
-        if (peak := values[part].max()) >= hu.max() / 4:
-            bright = ndimage.binary_dilation(ndimage.binary_fill_holes(part & (values >= 0.36 * peak))) & part
-            mask[box] |= _without_spurs(bright)
-    return mask
-
-
-def _without_spurs(part: np.ndarray) -> np.ndarray:
-    depth = ndimage.distance_transform_edt(np.pad(part, 1))[1:-1, 1:-1]
-    radius = min(0.7 * depth.max(), _THICKEST_STREAK)
-    core = depth >= radius
-    return part if core.all() else part & (ndimage.distance_transform_edt(~core) <= radius + 0.2)
+Box = tuple[slice, slice]
 
 
 class MetalFinder:
-    """The metal of a scan.
+    """The pixels whose rays are not trusted: metal with its glow.
 
     A given threshold takes every voxel at or above it. A given mask, stored like the voxels, is taken as it is.
+
+    Attributes:
+        automatic: Neither was given.
     """
 
     def __init__(
@@ -67,60 +60,169 @@ class MetalFinder:
             raise LsrError(
                 f"The mask has the shape {mask.shape} and the scan {stack.volume.voxels.shape}. Draw it on this scan."
             )
-        self._stack, self._field, self._given = stack, field, threshold_hu
+        self._stack, self._given_field, self._given_hu = stack, field, threshold_hu
         self._drawn = None if mask is None else stack.upright(mask)
-        self._automatic = threshold_hu is None and mask is None
+        self.automatic = threshold_hu is None and mask is None
+
+    @cached_property
+    def _field(self) -> Field:
+        return self._given_field or find_field(self._stack)
 
     @cached_property
     def _peaks_hu(self) -> np.ndarray:
         return self._stack.scale.hu_of(self._stack.voxels.max((1, 2)))
 
     @cached_property
-    def ceiling_hu(self) -> float | None:
-        """The end of the scale, if the scan is cut off there: then many voxels share the highest value."""
-        brightest = self._stack.voxels[int(self._peaks_hu.argmax())]
-        peak = float(self._peaks_hu.max())
-        count = (brightest == brightest.max()).sum() + (self._peaks_hu == peak).sum() - 1
-        return peak if peak >= LOWEST_CEILING_HU and count >= 3 else None
+    def _top_hu(self) -> float:
+        """The scan's highest value, without a few stray voxels."""
+        brightest = self._stack.hu(np.argsort(-self._peaks_hu)[: STRAY_VOXELS + 1])
+        return float(np.partition(brightest, -STRAY_VOXELS - 1, axis=None)[-STRAY_VOXELS - 1])
 
     @property
     def threshold_hu(self) -> float:
-        if self._given is not None:
-            return self._given
-        return METAL_HU if self.ceiling_hu is None else min(METAL_HU, self.ceiling_hu - 100)
-
-    @cached_property
-    def _rim(self) -> np.ndarray:
-        field = self._field or find_field(self._stack)
-        width_mm = _RIM_PIXELS * max(self._stack.grid.pixel_mm)
-        return self._stack.grid.distance_mm(field.centre) > field.radius_mm - width_mm * field.circular
-
-    def candidates(self, index: int) -> np.ndarray:
-        """The metal of one slice, upright, with the bright streaks that touch it."""
-        if self._drawn is not None:
-            return self._drawn[index] != 0
-        if self._peaks_hu[index] < self.threshold_hu:
-            return np.zeros(self._stack.grid.shape, bool)
-        hu = self._stack.hu([index])[0]
-        if self._given is not None:
-            return hu >= self._given
-        # The rim of a truncated scan can be as bright as metal.
-        return bright_parts(hu * ~self._rim, self.threshold_hu, min(ENAMEL_HU, (self.ceiling_hu or np.inf) - 50))
+        """The given one, or `METAL_HU`, or just under the end of a shorter scale."""
+        if self._given_hu is not None:
+            return self._given_hu
+        return round(self._top_hu - CEILING_MARGIN_HU) if LOWEST_CEILING_HU <= self._top_hu < METAL_HU else METAL_HU
 
     def mask(self, index: int) -> np.ndarray:
-        """The metal of one slice, upright."""
-        parts = self.candidates(index)
-        return solid_metal(self._stack.hu([index])[0], parts) if self._automatic and parts.any() else parts
+        """`[row, column]`, upright."""
+        if self._drawn is not None:
+            return self._drawn[index] != 0
+        if self._given_hu is not None:
+            return self._stack.hu([index])[0] >= self._given_hu
+        return self._unpacked(self._found.get(index))
 
     def slices(self, among: Iterable[int]) -> list[int]:
         """Those that hold metal."""
-        return [index for index in among if self.candidates(index).any()]
+        if self._drawn is not None:
+            return [index for index in among if self._drawn[index].any()]
+        if self._given_hu is not None:
+            return [index for index in among if self._peaks_hu[index] >= self._given_hu]
+        return [index for index in among if index in self._found]
+
+    def anywhere(self, indices: Iterable[int]) -> np.ndarray:
+        """`[row, column]`: the union of these slices' masks."""
+        return reduce(np.logical_or, map(self.mask, indices))
 
     def report(self, record: Record, slices: list[int]) -> None:
-        """Record the threshold, and say so if `slices`, those with metal, is empty."""
+        """Record the threshold, and say why if `slices`, those with metal, is empty."""
         if self._drawn is None:
             record.found["threshold_hu"] = self.threshold_hu
-        if not slices:
-            where = "in the mask" if self._drawn is not None else f"at or above {self.threshold_hu:.0f} HU"
-            outcome = "." if record.settings.truncation else ", so the volume is unchanged."
-            record.notes.append(f"No metal was found {where}{outcome}")
+        if slices:
+            return
+        outcome = "." if record.settings.truncation else ", so the volume is unchanged."
+        chosen = self._stack.chosen(record.settings.slices)
+        if self._drawn is not None:
+            record.notes.append(f"No metal was found in the mask{outcome}")
+        elif self._peaks_hu[chosen].max() < self.threshold_hu:
+            record.notes.append(f"No metal was found at or above {self.threshold_hu:.0f} HU{outcome}")
+        else:
+            record.notes.append(
+                f"No metal was found{outcome} What reaches {self.threshold_hu:.0f} HU looks like bone or the field's "
+                "rim, and casts no streaks. If it is metal, give a threshold."
+            )
+
+    @cached_property
+    def _found(self) -> dict[int, np.ndarray]:
+        """The masks of the slices that have any, as the flat indices of their pixels."""
+        found, doubtful = {}, {}
+        for index in np.flatnonzero(self._peaks_hu >= self.threshold_hu).tolist():
+            metal, others = self._judged(index)
+            found[index], doubtful[index] = np.flatnonzero(metal), np.flatnonzero(others)
+        unsure = [index for index, pixels in doubtful.items() if len(pixels)]
+        for step in (1, -1):
+            for index in unsure[::step]:
+                if len(found.get(index - step, ())):
+                    labels, _ = ndimage.label(self._unpacked(doubtful[index]), NEIGHBOURS)
+                    continued = np.isin(labels.flat[doubtful[index]], labels.flat[found[index - step]])
+                    found[index] = np.union1d(found[index], doubtful[index][continued])
+        found = {index: pixels for index, pixels in found.items() if len(pixels)}
+        return found | self._with_ends(found)
+
+    def _judged(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """The bright parts of one slice that are metal by its own evidence, and the others."""
+        hu, grid = self._stack.hu([index])[0], self._stack.grid
+        pixel_mm, bright = min(grid.pixel_mm), hu >= self.threshold_hu
+        metal, others = np.zeros_like(bright), np.zeros_like(bright)
+        if not bright.any():
+            return metal, others
+        box = _box_around(bright)
+        labels, count = ndimage.label(without_streaks(bright[box]), NEIGHBOURS)
+
+        def holding(pixels: np.ndarray, share: float = 0) -> np.ndarray:
+            """For each label, whether more than this share of its pixels are among these."""
+            return np.bincount(labels[pixels], minlength=count + 1) > share * np.bincount(labels.ravel())
+
+        # The rim of a truncated scan can be as bright as metal.
+        is_candidate = holding(labels > 0) & ~holding(_rim(self._field.at(index), grid)[box], RIM_SHARE)
+        blurred_hu = ndimage.gaussian_filter(hu[box], max(1.0, 1 / pixel_mm))
+        is_metal = holding(blurred_hu >= BEYOND_BONE_HU)
+        if self.threshold_hu == METAL_HU:
+            bone_hu = _bone_peak_hu(hu, bright, box, pixel_mm)
+            is_solid = holding(blurred_hu >= SOLID_SHARE * METAL_HU)
+            stands_out = bone_hu < np.where(is_solid, BRIGHT_BONE_HU, DIM_BONE_HU)
+            if not stands_out[is_candidate].all():
+                depths_mm = ndimage.distance_transform_edt(labels, grid.pixel_mm)
+                stands_out |= holding(depths_mm > THICKEST_ENAMEL_MM + pixel_mm / 2)
+            is_metal |= stands_out & holding(hu[box] >= min(ENAMEL_HU, self._top_hu - CEILING_MARGIN_HU / 3))
+
+        others[box] = (is_candidate & ~is_metal)[labels]
+        corner = np.array([box[0].start, box[1].start])
+        for part in largest_parts(others[box]):
+            is_metal[labels[tuple(part[0])]] = streak_alignment(hu, part + corner, grid.pixel_mm) >= PLAIN_STREAKS
+        metal[box] = (is_candidate & is_metal)[labels]
+        return metal, others & ~metal
+
+    def _with_ends(self, found: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """New masks for the slices in which an implant ends, too faint for the threshold, and still casts streaks."""
+        extended: dict[int, np.ndarray] = {}
+        positions_mm = self._stack.positions_mm
+        for last, step in ((index, step) for index in found for step in (1, -1) if index + step not in found):
+            index, beside = last + step, self._unpacked(found[last])
+            while 0 <= index < self._stack.count and index not in found:
+                hu = self._stack.hu([index])[0]
+                ends = implant_ends(hu, self._unpacked(extended.get(index)), beside)
+                if not casts_streaks(hu, ends, self._stack.grid.pixel_mm):
+                    break
+                extended[index] = np.flatnonzero(ends | self._unpacked(extended.get(index)))
+                if abs(positions_mm[index] - positions_mm[last]) >= LONGEST_END_MM:
+                    break
+                index += step
+        return extended
+
+    def _unpacked(self, pixels: np.ndarray | None) -> np.ndarray:
+        mask = np.zeros(self._stack.grid.shape, bool)
+        if pixels is not None:
+            mask.flat[pixels] = True
+        return mask
+
+
+def finder_in(hu: np.ndarray, grid: Grid, slice_mm: float, record: Record) -> MetalFinder:
+    """The finder for slices that LSR reconstructed itself, without their rim. Its threshold goes into the record."""
+    stack = Stack(Volume.from_array(hu, (*grid.pixel_mm[::-1], slice_mm)), Settings(air=-1000, water=0))
+    whole = Field(float(np.hypot(*grid.size_mm)), circular=False, source="image")
+    finder = MetalFinder(stack, record.settings.threshold_hu, field=whole)
+    record.found["threshold_hu"] = finder.threshold_hu
+    return finder
+
+
+@lru_cache(1)
+def _rim(field: Field, grid: Grid) -> np.ndarray:
+    """Where the image merely ends, nothing says that the rays did."""
+    return (field.depth_mm(grid) < RIM_PIXELS * max(grid.pixel_mm)) & (field.source != "image")
+
+
+def _box_around(mask: np.ndarray) -> Box:
+    rows, columns = (np.flatnonzero(mask.any(axis)) for axis in (1, 0))
+    return (
+        slice(max(rows[0] - _BOX_MARGIN, 0), rows[-1] + _BOX_MARGIN + 1),
+        slice(max(columns[0] - _BOX_MARGIN, 0), columns[-1] + _BOX_MARGIN + 1),
+    )
+
+
+def _bone_peak_hu(hu: np.ndarray, bright: np.ndarray, box: Box, pixel_mm: float) -> float:
+    """How bright the slice's bone gets, away from the blurred edges of the bright parts."""
+    bone = hu > BONE_HU
+    bone[box] &= ~ndimage.maximum_filter(bright[box], 2 * min(round(1.5 / pixel_mm + 0.5), _BOX_MARGIN) + 1)
+    return float(np.percentile(hu[bone], 98)) if bone.any() else BONE_HU

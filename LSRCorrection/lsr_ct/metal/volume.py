@@ -2,62 +2,66 @@
 
 import numpy as np
 
-from ..metal.segmentation import MetalFinder
 from ..pipelines.run import Run, hounsfield, percent
+from ..record import SliceRecord
 from ..result import Result
-from ..tasks.metal_rays import MetalRepair, body_outline
-from ..tasks.traced import Traced
-from ..tomo.filters import EXACT
-from ..tomo.geometry import Grid, Rays
 from ..truncation.field import Field
 from ..truncation.rim import FieldEdge
 from ..volume.stack import Stack
+from .correction import MetalCorrector, change_hu
+from .reconstruction import Slices, body_outline
+from .segmentation import MetalFinder
 
-
-def virtual_rays(grid: Grid) -> Rays:
-    """Parallel rays that cover the grid and lose none of its detail."""
-    bin_mm = min(grid.pixel_mm)
-    views = max(round(1.4 * max(grid.size_mm) / bin_mm), 32)
-    return Rays.parallel(views, int(np.hypot(*grid.size_mm) / bin_mm) + 4, bin_mm)
+FAINTEST_CHANGE_HU = 22.0
+"""Of `change_hu`. Below it a correction would remove no more streaks than it adds error."""
+NEIGHBOURS_MM = 5.0
+SAMPLED_SLICES = 4
 
 
 def correct_metal(run: Run, stack: Stack, field: Field, finder: MetalFinder, indices: list[int]) -> Result:
-    """The corrected volume and its generated share. Only `indices`, the slices with metal, are touched."""
-    corrected, generated = stack.blank(stack.voxels.dtype), stack.blank(np.uint8)
+    """Only `indices`, the slices with metal, are touched."""
+    corrected, generated, implant = (stack.blank(dtype) for dtype in (stack.voxels.dtype, np.uint8, np.uint8))
     corrected.voxels[:] = stack.volume.voxels
-    implant = stack.blank(np.uint8)
-    projector = run.projector(stack.grid, virtual_rays(stack.grid))
-    anywhere = np.zeros(stack.grid.shape, bool)
-    for index in indices:
-        anywhere |= finder.candidates(index)
-    sample = run.images(stack.hu(indices[:: max(1, len(indices) // 4)]))
-    repair = MetalRepair(run, stack.grid, body_outline(sample), anywhere, stack.roll)
-    outside = ~field.inside(stack.grid)
-    edge = FieldEdge(stack.grid, field, run.tensor(~outside))
+    sample = run.images(stack.hu(indices[:: max(1, len(indices) // SAMPLED_SLICES)]))
+    body, metal = body_outline(sample), finder.anywhere(indices)
+    corrector = MetalCorrector(run, stack.grid, body, metal, not finder.automatic, stack.roll)
+    edge = FieldEdge(stack.grid, field, run.tensor(field.inside(stack.grid)))
     has_rim = edge.has_rim(sample)
 
-    for batch in run.batches(indices, stack.positions_mm, stack.grid, repair.searcher):
+    records: list[SliceRecord] = []
+    changes_hu: dict[int, float] = {}
+    for batch in run.batches(indices, stack.positions_mm, stack.grid, corrector.searcher):
         stored, hu = stack.voxels[batch], stack.hu(batch)
-        original, padding = run.images(hu), stack.scale.is_padding(stored) | outside
+        scanned = np.stack([field.at(index).inside(stack.grid) for index in batch]) & ~stack.scale.is_padding(stored)
+        original, inside = run.images(hu), run.tensor(scanned)
         # A truncated scan's cupping is set aside while the streaks are removed, or the prior would remove it too.
-        scan = edge.feathered(edge.flattened(original) if has_rim else original)
-        metal, candidates = (
-            run.tensor(np.stack([find(i) for i in batch])) for find in (finder.mask, finder.candidates)
-        )
-        traced = Traced(projector, EXACT, scan, projector.project(scan), metal).with_spurs(candidates)
+        scan = (edge.flattened(original) if has_rim else original) * inside
+        result = corrector(Slices(scan, run.tensor(np.stack([finder.mask(index) for index in batch])), inside), batch)
 
-        floor_hu, peak_hu = hu.min((1, 2), keepdims=True), hu.max((1, 2), keepdims=True)
-        too_dark = padding | (hu <= floor_hu) & (floor_hu < -950)
-        rim = scan < original - 1
-        too_bright = run.tensor(hu >= (finder.ceiling_hu or np.inf)) & ~rim
-        repaired = repair(traced, batch, (run.tensor(too_dark), too_bright))
-        values = stack.scale.from_hu(
-            hounsfield(repaired.images + (original - scan)).clip(floor_hu.clip(max=-1000), peak_hu)
-        )
-        changed = np.isin(batch, [record.index for record in repaired.records])[:, None, None]
-        changed = changed & ~padding & ~(traced.metal | rim).cpu().numpy()
+        floor_hu, peak_hu = hu.min((1, 2), keepdims=True).clip(max=-1000), hu.max((1, 2), keepdims=True)
+        values = stack.scale.from_hu(hounsfield(result.tissue + original - scan).clip(floor_hu, peak_hu))
+        is_rim = scan < original - 1
+        changed = np.isin(batch, [record.index for record in result.records])[:, None, None]
+        changed = changed & scanned & ~(result.kept | is_rim).cpu().numpy()
         stack.upright(corrected.voxels)[batch] = np.where(changed, values, stored)
-        stack.upright(generated.voxels)[batch] = percent(traced.lost) * changed
-        stack.upright(implant.voxels)[batch] = traced.metal.cpu().numpy()
-        run.report(repaired.records, len(batch))
+        stack.upright(generated.voxels)[batch] = percent(result.lost) * changed
+        stack.upright(implant.voxels)[batch] = result.implant.cpu().numpy()
+        records += result.records
+        changes_hu |= dict(zip(batch, change_hu(scan, result, stack.grid), strict=True))
+        run.report([], len(batch))
+
+    may_leave = finder.automatic and run.learned and not run.paper
+    clean = _without_streaks([record.index for record in records], changes_hu, stack.positions_mm) if may_leave else []
+    stack.upright(corrected.voxels)[clean] = stack.voxels[clean]
+    stack.upright(generated.voxels)[clean] = 0
+    run.report([record for record in records if record.index not in clean], 0)
+    run.record.account_for_metal(indices, clean)
     return Result(volume=corrected, generated=generated, metal=implant, record=run.record)
+
+
+def _without_streaks(indices: list[int], changes_hu: dict[int, float], positions_mm: np.ndarray) -> list[int]:
+    """The slices that hardly changed, nor did their neighbours: single ones among corrected slices would flicker."""
+    streaked = np.array([index for index in indices if changes_hu[index] >= FAINTEST_CHANGE_HU], int)
+    calm = np.array(indices, int)[:, None]
+    near = (abs(streaked - calm) <= 1) | (abs(positions_mm[streaked] - positions_mm[calm]) <= NEIGHBOURS_MM)
+    return calm[~near.any(1), 0].tolist()

@@ -3,9 +3,9 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -18,6 +18,8 @@ from .network import Architecture, Network
 BUNDLED = Path(__file__).with_name("body.safetensors")
 FORMAT = "lsr-ct-model"
 MODEL_VERSION = 1
+
+Built = TypeVar("Built", bound=nn.Module)
 
 
 def save_model(network: Network, path: str | Path, training: Mapping[str, object] | None = None) -> None:
@@ -42,25 +44,33 @@ def save_weights(network: nn.Module, path: str | Path, metadata: dict[str, str])
 
 def load_model(path: str | Path | None = None) -> tuple[Network, str]:
     """The network in a file, or the bundled one, and the file's SHA-256."""
-    path = Path(path or BUNDLED)
+
+    def build(metadata: Mapping[str, str]) -> Network:
+        stated = json.loads(metadata["architecture"])
+        fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stated.items()}
+        return Network(Architecture(**fields))
+
+    return load_weights(Path(path or BUNDLED), "model", MODEL_VERSION, build)
+
+
+def load_weights(path: Path, kind: str, version: int, build: Callable[[Mapping[str, str]], Built]) -> tuple[Built, str]:
+    """The network that `build` makes from a file's metadata, with the file's weights, and the file's SHA-256."""
     advice = "Choose a file that `lsr train` wrote."
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except (OSError, SafetensorError) as error:
-        raise LsrError(f"Cannot read the model {path}: {error}. {advice}") from error
-    if metadata.get("format") != FORMAT:
-        raise LsrError(f"{path} is not an LSR model. {advice}")
+        raise LsrError(f"Cannot read the {kind} {path}: {error}. {advice}") from error
+    if metadata.get("format") != f"lsr-ct-{kind}":
+        raise LsrError(f"{path} is not an LSR {kind}. {advice}")
     try:
-        if int(metadata["version"]) > MODEL_VERSION:
-            raise LsrError(f"The model {path} was written by a newer release. Update LSR to use it.")
-        stated = json.loads(metadata["architecture"])
-        fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stated.items()}
-        network = Network(Architecture(**fields))
+        if int(metadata["version"]) > version:
+            raise LsrError(f"The {kind} {path} was written by a newer release. Update LSR to use it.")
+        network = build(metadata)
         network.load_state_dict(weights)
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
         raise LsrError(f"The weights in {path} do not match the architecture that it states. {advice}") from error
     if not all(weight.isfinite().all() for weight in weights.values()):
-        raise LsrError(f"The model {path} holds weights that are not numbers. {advice}")
+        raise LsrError(f"The {kind} {path} holds weights that are not numbers. {advice}")
     return network, hashlib.sha256(path.read_bytes()).hexdigest()

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..cone.geometry import between, tilt_cosines
-from ..cone.panel import Panel, scratch
 from ..pipelines.run import Run
 from ..record import SliceRecord
+from ..tomo.cone.geometry import between, tilt_cosines
+from ..tomo.cone.panel import Panel, scratch
 from ..tomo.geometry import Grid, Rays
 from ..tomo.inpainting import bridge
 from ..tomo.measurement import Measurement

@@ -37,7 +37,7 @@ class Example:
         planes: `[twin, plane, row, column]`: the `Estimates`, the truth, the metal's share and the field.
         at_metal: `[place, 2]`, pixels to centre patches on. Likewise `in_tissue` and `at_lesions`.
         pixel_mm: A scalar.
-        linear_error: A scalar: the RMS error of linear interpolation in tissue, which says how hard the slice is.
+        linear_error: A scalar: the RMS error in tissue of linear interpolation, slightly blurred, which says how hard the slice is.
     """
 
     planes: Tensor
@@ -144,7 +144,7 @@ class ExampleMaker:
 
         body = (blur(truth[0], 2.0) > 0.5).numpy()
         tissue = ndimage.binary_fill_holes(body) & ~ndimage.maximum_filter(share.numpy() > 0, 5)
-        error = (estimates.linear[0] - truth[0]).numpy()[tissue]
+        error = (blur(estimates.linear[0], 0.7) - truth[0]).numpy()[tissue]
         box = tuple(_around((body | mask).any(1 - axis)) for axis in (0, 1))
 
         def places(where: np.ndarray) -> Tensor:

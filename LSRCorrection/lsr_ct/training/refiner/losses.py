@@ -13,7 +13,7 @@ from torch.nn import functional
 from ...metal.refiner import Estimates, Refiner
 from .examples import CROP, Example
 
-WEIGHTS = {"error": 1.0, "absolute": 0.4, "bone": 0.25, "harm": 15.0, "implant": 0.5, "lesion": 0.2, "contrast": 0.3}
+WEIGHTS = {"error": 1.0, "absolute": 0.4, "bone": 0.25, "harm": 15.0, "implant": 0.8, "lesion": 0.2, "contrast": 0.4}
 AT_METAL_SHARE = 0.55
 BONE = 1.25  # relative to water, like the next four
 BONE_SOFTNESS = 0.04
@@ -72,7 +72,10 @@ def losses(refiner: Refiner, batch: Batch) -> dict[str, Tensor]:
     is_dense = (share > IMPLANT_SHARE) | (truth > DENSE)
     doubtful = is_dense | (estimates.scan > BONE + 0.5)
     mistakes = functional.binary_cross_entropy_with_logits(dense, is_dense.float(), reduction="none")
-    mistakes = mistakes * torch.where(doubtful, 1, 0.05)
+    # Erasing an implant's core is the worst mistake. Its edge is blurred, so a pixel more or less hardly matters.
+    is_core = -functional.max_pool2d(-share, 3, 1, 1) > 0
+    is_edge = (tissue < field) & ~is_dense
+    mistakes = mistakes * torch.where(is_core, 3, torch.where(is_edge, 0.4, torch.where(doubtful, 1, 0.05)))
 
     lesions, shown = (truth[1] - truth[0]) * tissue[0], (image[1] - image[0]) * tissue[0]
     energy = lesions.square().sum() + 1e-3
@@ -81,7 +84,7 @@ def losses(refiner: Refiner, batch: Batch) -> dict[str, Tensor]:
         "absolute": (error.abs().mean((1, 2)) / difficulty).mean(),
         "bone": 1 - _bone_dice(image, truth, tissue).mean(),
         "harm": (shading - shading_before - HARMLESS).relu().mean(),
-        "implant": (mistakes.sum((1, 2)) / (doubtful.sum((1, 2)) + 300)).mean(),
+        "implant": (mistakes.sum((1, 2)) / (doubtful.sum((1, 2)) + 150)).mean(),
         "lesion": ((shown - lesions).square().sum() / energy + 1e-3).sqrt().clamp(max=2),
         "contrast": (1 - ((shown * lesions).sum() + 1e-3) / energy).abs().clamp(max=2),
     }

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...metal.refiner import Refiner
 
 MOMENTUM = 0.93
-WEIGHT_DECAY = 0.03
+WEIGHT_DECAY = 0.05
 ADAM_SHARE = 0.5  # of the learning rate
 ADAM_STEP_RMS = 0.2  # Muon's steps are scaled to this, so that one rate serves both
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import LsrError
-from ..tomo.geometry import Rays, centred
-from ..tomo.scan import ScanGeometry
+from ...errors import LsrError
+from ..geometry import Rays, centred
+from ..scan import ScanGeometry
 
 CONE_BEAM = "cone-flat"
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..tomo.filters import ramp_filter
-from ..tomo.geometry import Grid, Rays, centred
-from ..tomo.redundancy import TURN, redundancy_weights, view_shares
+from ..filters import ramp_filter
+from ..geometry import Grid, Rays, centred
+from ..redundancy import TURN, redundancy_weights, view_shares
 from .geometry import between, layer_count, tilt_cosines
 
 _SLAB = 32  # slices that share their layers

@@ -11,31 +11,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..classical.metal import tissue_classes
-from ..metal.segmentation import bright_parts, solid_metal
-from ..metal.volume import virtual_rays
 from ..pipelines.run import Run, hounsfield, slice_records
 from ..record import SliceRecord
 from ..settings import METAL_METHODS
-from ..tasks.metal_rays import MetalRepair, body_outline
-from ..tasks.traced import Traced
 from ..tomo.completion import Completion
-from ..tomo.filters import EXACT
+from ..tomo.cone.fdk import BackProjection
+from ..tomo.cone.geometry import between
+from ..tomo.cone.panel import Panel
 from ..tomo.geometry import Grid
 from ..tomo.inpainting import bridge, taper
 from ..tomo.redundancy import TURN
-from ..tomo.resampling import Resampler, grow
+from ..tomo.resampling import Resampler
 from ..truncation.cone import added_bins
 from ..truncation.sinogram import PATIENT_RADIUS_MM
-from .fdk import BackProjection
-from .geometry import between
-from .panel import Panel
+from .baselines import tissue_classes
+from .correction import MetalCorrector
+from .reconstruction import Slices, body_outline
+from .segmentation import RIM_PIXELS, finder_in
 from .shadow import Shadow, thickened
+from .sinogram import IMPLANT_SHARE, WIDEST_GRID
+from .trace import Trace
 
 THINNEST_SLICE_MM = 1.0
-_MOST_PIXELS = 640
-_RIM_PIXELS = 5
-_METAL_SHARE = 0.3  # of a voxel, above which it keeps its uncorrected value
 
 
 def search_slices_mm(panel: Panel) -> tuple[np.ndarray, float]:
@@ -59,10 +56,10 @@ class MetalInCone:
         reach_mm = max(PATIENT_RADIUS_MM, panel.radius_mm + 50) * panel.truncated
         self._wide = Completion(rays, reach_mm, TURN).rays
         width_mm = 2 * max(panel.radius_mm, min(reach_mm, 2 * panel.radius_mm)) + 4 * rays.centre_bin_mm
-        pixel_mm = max(min(pixel_mm, max(rays.centre_bin_mm, 1.0)), rays.centre_bin_mm / 2, width_mm / _MOST_PIXELS)
+        pixel_mm = max(min(pixel_mm, max(rays.centre_bin_mm, 1.0)), rays.centre_bin_mm / 2, width_mm / WIDEST_GRID)
         self._grid = Grid.square(2 * math.ceil(width_mm / pixel_mm / 2), pixel_mm)
         # A truncated scan's rim can be bright, and is no metal.
-        field_mm = panel.radius_mm - _RIM_PIXELS * pixel_mm * panel.truncated
+        field_mm = panel.radius_mm - RIM_PIXELS * pixel_mm * panel.truncated
         self._field = torch.from_numpy(self._grid.distance_mm() < field_mm)
         self.crossing: np.ndarray | None = None
         self.records: list[SliceRecord] = []
@@ -71,24 +68,18 @@ class MetalInCone:
         """Write the new rays into a copy of the panel's values."""
         run, count = self._run, len(self.z_mm)
         scan = self._reconstruct(self.z_mm, into)
-        candidates, self._metal = (torch.stack(masks) for masks in zip(*map(self._find, scan), strict=True))
-        if not candidates.any():
+        finder = finder_in(hounsfield(scan * self._field), self._grid, self.slice_mm, run.record)
+        self._metal = torch.from_numpy(np.stack([finder.mask(index) for index in range(count)]))
+        if not self._metal.any():
             run.report([], 2 * count)
             run.note("No metal was found, so no ray was replaced for it.")
             return
-        shadow = Shadow(run, self._panel, self._grid, self.z_mm, self.slice_mm, candidates)
+        shadow = Shadow(run, self._panel, self._grid, self.z_mm, self.slice_mm, self._metal)
         self.crossing, band = shadow.crossing, shadow.band
-        scan, metal, candidates = scan[band].clone(), self._metal[band], candidates[band]
-
-        def bridged() -> Tensor:
-            shadow.trace(metal)
-            shadow.fill(into)
-            return self._reconstruct(self.z_mm[band], into)
-
-        images = bridged()
-        if (tips := shadow.cast_by(candidates & ~grow(metal), metal, images)).any():
-            metal |= candidates & grow(tips)
-            images = bridged()
+        scan, metal = scan[band].clone(), self._metal[band].clone()
+        shadow.trace(metal)
+        shadow.fill(into)
+        images = self._reconstruct(self.z_mm[band], into)
         thick = thickened(metal)
         indices = (band.start + thick.flatten(1).any(1).nonzero()[:, 0]).tolist()
         run.report([], 2 * count - len(indices))
@@ -107,15 +98,9 @@ class MetalInCone:
         for index, weights in enumerate(torch.from_numpy(between(z_mm, self.z_mm, slice_mm))):
             if (parts := self._metal[weights > 0]).any():
                 masks[index] = (
-                    to_output(torch.tensordot(weights[weights > 0], parts.float(), 1)[None])[0] > _METAL_SHARE
+                    to_output(torch.tensordot(weights[weights > 0], parts.float(), 1)[None])[0] > IMPLANT_SHARE
                 )
         return masks
-
-    def _find(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """What may be metal in a slice, and the solid part of that."""
-        hu, given = hounsfield(image * self._field), self._run.settings.threshold_hu
-        parts = bright_parts(hu) if given is None else hu >= given
-        return torch.from_numpy(parts), torch.from_numpy(solid_metal(hu, parts) if given is None else parts)
 
     def _reconstruct(self, z_mm: np.ndarray, values: np.ndarray) -> Tensor:
         run, panel, wide = self._run, self._panel, self._wide
@@ -131,19 +116,21 @@ class MetalInCone:
         """Improve `images`, whose trace was bridged, in the slices that hold metal. `first` is their first index."""
         run, grid = self._run, self._grid
         sample = [index - first for index in indices[:: max(1, len(indices) // 4)]]
-        repair = MetalRepair(run, grid, body_outline(images[sample]), metal.any(0).numpy())
-        projector = run.projector(grid, virtual_rays(grid))
-        for batch in run.batches(indices, self.z_mm, grid, repair.searcher):
+        corrector = MetalCorrector(run, grid, body_outline(images[sample]), metal.any(0).numpy(), obey=True)
+        for batch in run.batches(indices, self.z_mm, grid, corrector.searcher):
             rows = [index - first for index in batch]
             bridged, uncorrected, mask = (part[rows].to(run.device) for part in (images, scan, metal))
-            traced = Traced(projector, EXACT, bridged, projector.project(bridged), mask)
             # The slice gets back what its own trace held, but not the streaks that metal in other slices casts on it.
-            excess = projector.project(uncorrected - bridged)
-            excess -= traced.bridge(excess)
-            traced.scan, traced.rays = bridged + projector.fbp(excess, EXACT), traced.rays + excess
-            repaired = repair(traced, batch)
-            images[rows] = repaired.images.cpu()
-            self.records += repaired.records
+            trace = Trace(corrector.projector, mask)
+            own_scan = bridged + trace.reconstruct(trace.excess(uncorrected - bridged))
+            result = corrector(Slices(own_scan, mask, torch.ones_like(mask)), batch)
+            for row, record in ((record.index - first, record) for record in result.records):
+                images[row] = result.tissue[rows.index(row)].cpu()
+                if self._metal[record.index].any():
+                    self._metal[record.index] = result.implant[rows.index(row)].cpu()
+            # The trace of a slice that the corrector left stays interpolated.
+            done = {record.index for record in result.records}
+            self.records += result.records + slice_records([i for i in batch if i not in done], "metal", "linear")
             run.report([], len(batch))
         # Each slice errs in its own way, and its neighbours have often lost other rays.
         own = torch.tensor(indices) - first

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..errors import LsrError
-from ..pipelines.run import Run, hounsfield, percent
+from ..metal.sinogram import MetalInRays
 from ..progress import Progress, silent
 from ..record import Record
 from ..result import Result
@@ -19,7 +19,7 @@ from ..tomo.resampling import blur
 from ..tomo.scan import ScanGeometry
 from ..truncation.sinogram import Filler
 from ..volume.volume import Volume
-from .sinogram_metal import MetalInRays
+from .run import Run, hounsfield, percent
 
 
 def output_grid(size: int, fov_mm: float | None) -> Grid:
@@ -64,6 +64,7 @@ def correct_sinogram(
     projector = run.projector(grid, completion.rays)
     seen = run.tensor(grid.distance_mm() < abs(completion.rays.distances_mm).max())
     voxels, generated = np.empty((count, size, size), np.float32), np.empty((count, size, size), np.uint8)
+    implant = np.zeros_like(generated)
     for batch in run.batches(range(count), original.positions_mm, grid, filler.searcher):
         given, known = measurement.read(batch, run.device)
         rays, records = filler.fill(completion.widen(given), completion.widen(known), batch)
@@ -77,6 +78,7 @@ def correct_sinogram(
             replaced = projector.fbp(completion.widen(original.read(batch, run.device)[0] - given), settings.filter)
             for row, pair in found.items():
                 metal, crossing = map(run.tensor, pair)
+                implant[batch[row]] = pair[0]
                 images[row] += replaced[row] * metal
                 lost[row] = (lost[row] + crossing) * ~metal
         voxels[batch], generated[batch] = hounsfield(images * seen), percent(lost * seen)
@@ -87,6 +89,7 @@ def correct_sinogram(
     return Result(
         volume=Volume.from_array(voxels, spacing),
         generated=Volume.from_array(generated, spacing),
+        metal=Volume.from_array(implant, spacing) if in_rays else None,
         record=run.record,
         sinogram=completed if keep_sinogram else None,
     )

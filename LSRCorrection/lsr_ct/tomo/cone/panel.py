@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import LsrError
-from ..tomo.geometry import Rays
-from ..tomo.measurement import Measurement
+from ...errors import LsrError
+from ..geometry import Rays
+from ..measurement import Measurement
 from .geometry import ConeGeometry
 
 _RAYS_AT_ONCE = 1 << 21

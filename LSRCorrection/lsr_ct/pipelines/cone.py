@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..pipelines.run import Run, percent
+from ..metal.cone import MetalInCone, search_slices_mm
 from ..progress import Progress, silent
 from ..record import Record
 from ..result import Result
 from ..settings import Settings
-from ..tasks.sinogram import output_grid
+from ..tomo.cone.fdk import BackProjection
+from ..tomo.cone.geometry import ConeGeometry
+from ..tomo.cone.panel import Panel
 from ..tomo.geometry import Grid
 from ..truncation.cone import MissingRays, added_bins, by_slice, row_groups
 from ..volume.checks import check_memory, check_shape
 from ..volume.volume import Volume
-from .fdk import BackProjection
-from .geometry import ConeGeometry
-from .metal import MetalInCone, search_slices_mm
-from .panel import Panel
+from .run import Run, percent
+from .sinogram import output_grid
 
 WIDEST_CONE_DEG = 9.0  # beyond this, FDK itself errs by well over 10 HU in a chest
 _MAP_PIXEL_MM = 2.0
@@ -64,6 +64,8 @@ def correct_projections(
         metal = MetalInCone(run, panel, grid.pixel_mm[0])
         metal.replace(values)
         run.record.slices += by_slice(metal.records, metal.z_mm, z_mm)
+        if metal.records:
+            run.record.account_for_metal([record.index for record in run.record.slices])
     missing = MissingRays(run, panel, values)
     run.record.slices += by_slice(missing.records, missing.heights_mm, z_mm)
 
@@ -76,15 +78,25 @@ def correct_projections(
             bins = slice(before, before + geometry.rays.bins)
             panel.write(values, (slice(None), views), rays[..., bins], ~known[..., bins])
         run.report([], guides * (number + 1) // len(blocks) - guides * number // len(blocks))
-    voxels, generated = sums.finish()
+    voxels, generated, implant = sums.finish()
 
     if (widest := math.degrees(math.atan(abs(z_mm).max() / geometry.rays.source_to_centre_mm))) > WIDEST_CONE_DEG:
         limit_mm = geometry.rays.source_to_centre_mm * math.tan(math.radians(WIDEST_CONE_DEG))
         run.note(f"The cone reaches {widest:.0f} degrees. Slices beyond z = ±{limit_mm:.0f} mm are less exact.")
     run.record.finish(time.perf_counter() - began)
-    volume, share = (Volume.from_array(part, (*grid.pixel_mm, geometry.slice_mm)) for part in (voxels, generated))
-    volume.affine[2, 3] = share.affine[2, 3] = z_mm[0]
-    return Result(volume=volume, generated=share, record=run.record, sinogram=values if keep_sinogram else None)
+
+    def placed(part: np.ndarray) -> Volume:
+        volume = Volume.from_array(part, (*grid.pixel_mm, geometry.slice_mm))
+        volume.affine[2, 3] = z_mm[0]
+        return volume
+
+    return Result(
+        volume=placed(voxels),
+        generated=placed(generated),
+        metal=placed(implant) if metal else None,
+        record=run.record,
+        sinogram=values if keep_sinogram else None,
+    )
 
 
 class _Sums:
@@ -121,14 +133,14 @@ class _Sums:
             known = known & ~trace
         self._lost.add(functional.pad((~known).float(), (0, 0, 0, 0, 1, 1), value=1), views)
 
-    def finish(self) -> tuple[np.ndarray, np.ndarray]:
-        """The slices in HU, and the generated percentage."""
+    def finish(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The slices in HU, the generated percentage, and the implant."""
         images, lost, seen = self._images.finish(), self._lost.finish(), torch.from_numpy(self._images.seen)
 
         def enlarged(plane: Tensor) -> Tensor:
             return functional.interpolate(plane[None, None].float(), self._grid.shape, mode="bilinear")[0, 0]
 
-        generated = np.empty(images.shape, np.uint8)
+        generated, implant = np.empty(images.shape, np.uint8), np.zeros(images.shape, np.uint8)
         scale = seen / enlarged(torch.from_numpy(self._lost.seen)).clamp(min=1e-3)
         for index, share in enumerate(lost):
             generated[index] = percent(enlarged(share) * scale)
@@ -136,4 +148,5 @@ class _Sums:
             for (index, metal), removed in zip(self._metal.items(), self._removed.finish(), strict=True):
                 images[index] += removed * metal
                 generated[index][metal.numpy()] = 0
-        return images.sub_(1).mul_(1000).numpy(), generated
+                implant[index] = metal.numpy()
+        return images.sub_(1).mul_(1000).numpy(), generated, implant

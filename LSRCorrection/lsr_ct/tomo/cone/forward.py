@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..tomo.geometry import Grid, Rays, centred
+from ..geometry import Grid, Rays, centred
 from .geometry import between, layer_count, tilt_cosines
 
 _SAMPLES_AT_ONCE = 1 << 18

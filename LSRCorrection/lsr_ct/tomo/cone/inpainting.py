@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..tomo.inpainting import bridge, nearest_measured
+from ..inpainting import bridge, nearest_measured
 
 
 def _closeness(trusted: Tensor, pitch_mm: float) -> Tensor:

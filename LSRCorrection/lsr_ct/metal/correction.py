@@ -1,0 +1,148 @@
+"""Correct slices with metal, whatever they were reconstructed from: LSR, the refiner, and the guard on both."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..pipelines.run import Run, hounsfield, slice_records
+from ..prior.checks import misfit_hu
+from ..record import SliceRecord
+from ..settings import METAL_METHODS
+from ..tomo.geometry import Grid
+from ..tomo.resampling import grow
+from .baselines import nmar
+from .reconstruction import PriorSearch, Reconstructor, Slices
+from .refiner import Estimates, load_refiner
+from .streaks import casts_streaks
+from .trace import Trace
+
+TISSUE = 0.6  # relative to water
+MOST_LOST = 0.6
+"""A pixel that has lost a larger share of its rays says nothing about the prior."""
+LEAST_EVIDENCE_MM2 = 400.0  # of pixels that do
+WORST_MISFIT_HU = 80.0
+NMAR_MOST_LOST = 0.4
+"""NMAR needs the tissue to keep most of its rays: beyond this mean share, it removes more anatomy than streaks."""
+DIMMEST_IMPLANT = 2.5  # relative to water
+REFINER_MARGIN = 24  # pixels around the patient; farther out there is only air and couch
+_CELL = 8
+
+
+@dataclass(frozen=True)
+class Corrected:
+    """Corrected slices `[slice, row, column]`.
+
+    Attributes:
+        tissue: The slices without their metal and streaks, relative to water.
+        kept: Where the scan's own value is right: in the implant, and in anything else as dense.
+        implant: The implant without its glow.
+        lost: The share of each pixel's rays that were replaced.
+        records: One for each slice, but for those where nothing helps. Their images are the scan's.
+    """
+
+    tissue: Tensor
+    kept: Tensor
+    implant: Tensor
+    lost: Tensor
+    records: list[SliceRecord]
+
+
+class MetalCorrector:
+    """Corrects the slices of one scan by the run's method.
+
+    Args:
+        body: Where the patient lies on the grid, in any slice. Likewise `metal`.
+        obey: The user said what is metal, so it is corrected even where no streaks are seen.
+        roll: See `Stack.roll`.
+
+    Attributes:
+        searcher: Gives the order of the slices; `None` for a classical method.
+    """
+
+    def __init__(self, run: Run, grid: Grid, body: np.ndarray, metal: np.ndarray, obey: bool, roll: float = 0) -> None:
+        self._run, self._grid, self._obey = run, grid, obey
+        self._method = run.settings.method_for(METAL_METHODS)
+        self._reconstructor = Reconstructor(run, grid)
+        self.projector, self.searcher = self._reconstructor.projector, None
+        if run.learned:
+            self._search = PriorSearch(run, grid, body, metal, roll)
+            self.searcher = self._search.searcher
+        if run.learned and not run.paper:
+            self._refiner, run.record.refiner_sha256 = load_refiner(run.settings.refiner, run.device)
+
+    def __call__(self, slices: Slices, indices: list[int]) -> Corrected:
+        if self._run.learned and not self._run.paper:
+            return self._refined(slices, indices)
+        trace = Trace(self.projector, slices.mask)
+        lost, records = trace.lost(), slice_records(indices, "metal", self._method)
+        if self._method == "nmar":
+            tissue = _nmar(slices.scan, trace)
+        elif self._method == "linear":
+            tissue = trace.inpaint(slices.scan)
+        else:
+            # As published, the prior's rays are pasted into the trace.
+            prior, steps = self._search.prior_images(slices, trace.inpaint(slices.scan), lost, indices)
+            tissue = slices.scan + trace.reconstruct(self.projector.project(prior - slices.scan) * trace.rays)
+            records = slice_records(indices, "metal", "lsr", self._evidence(tissue, prior, lost)[0], steps)
+        return Corrected(tissue, slices.mask, slices.mask, lost, records)
+
+    def _refined(self, slices: Slices, indices: list[int]) -> Corrected:
+        estimates, steps = self._reconstructor.estimates(slices, self._search, indices)
+        misfits_hu, evidence_mm2 = self._evidence(estimates.inpainted, estimates.prior, estimates.lost)
+        fits = ((misfits_hu <= WORST_MISFIT_HU) & (evidence_mm2 >= LEAST_EVIDENCE_MM2)).tolist()
+        tissue, kept = estimates.inpainted + estimates.recovered, slices.mask.clone()
+        records = []
+        for row, record in enumerate(slice_records(indices, "metal", "lsr", misfits_hu, steps)):
+            if fits[row]:
+                box = (slice(row, row + 1), *_patient_box(estimates.prior[row], slices.mask[row]))
+                pixel_mm = tissue.new_tensor([float(np.mean(self._grid.pixel_mm))])
+                tissue[box], dense = self._refiner(Estimates(*(plane[box] for plane in estimates)), pixel_mm)
+                kept[box] = dense > 0
+                records.append(record)
+            elif self._nmar_helps(slices, estimates, row):
+                tissue[row] = _nmar(slices.scan[row, None], Trace(self.projector, slices.mask[row, None]))[0]
+                records += slice_records([record.index], "metal", "nmar")
+            else:
+                tissue[row] = slices.scan[row]
+        implant = kept & (slices.scan >= DIMMEST_IMPLANT) & grow(slices.mask, REFINER_MARGIN)
+        return Corrected(tissue, kept, implant, estimates.lost, records)
+
+    def _evidence(self, images: Tensor, prior: Tensor, lost: Tensor) -> tuple[Tensor, Tensor]:
+        """For each slice, the prior's misfit in HU to the tissue that kept enough rays, and that tissue's mm²."""
+        trusted = (images > TISSUE) & (lost < MOST_LOST)
+        area_mm2 = trusted.sum((1, 2)) * float(np.prod(self._grid.pixel_mm))
+        return misfit_hu(images - prior, trusted, min(self._grid.pixel_mm)), area_mm2
+
+    def _nmar_helps(self, slices: Slices, estimates: Estimates, row: int) -> bool:
+        """Judged on the scan alone, since the prior was rejected."""
+        scan, mask = slices.scan[row], slices.mask[row]
+        tissue = (estimates.linear[row] > TISSUE) & ~mask
+        if not (tissue.any() and estimates.lost[row][tissue].mean() <= NMAR_MOST_LOST):
+            return False
+        return self._obey or casts_streaks(hounsfield(scan), mask.cpu().numpy(), self._grid.pixel_mm)
+
+
+def change_hu(scan: Tensor, corrected: Corrected, grid: Grid) -> list[float]:
+    """For each slice, the RMS change in the 10 cm² of tissue that changed most, away from the implant's edge."""
+    counted = (corrected.tissue > TISSUE) & ~grow(corrected.kept, 2)
+    cells = functional.avg_pool2d(((corrected.tissue - scan) * counted) ** 2, _CELL).flatten(1)
+    count = int(np.clip(1000 / (_CELL**2 * np.prod(grid.pixel_mm)), 1, max(cells.shape[1] // 20, 1)))
+    return (1000 * cells.topk(count).values.mean(1).sqrt()).tolist()
+
+
+def _nmar(scan: Tensor, trace: Trace) -> Tensor:
+    rays = trace.projector.project(scan)
+    return scan + trace.reconstruct(nmar(rays, ~trace.rays, trace.mask, trace.projector) - rays)
+
+
+def _patient_box(prior: Tensor, mask: Tensor) -> list[slice]:
+    """Rows and columns that hold the patient and the metal. A couch's shell is too thin to count."""
+    solid = functional.avg_pool2d(prior.clamp(max=1)[None], _CELL, ceil_mode=True)[0] > TISSUE
+    solid |= functional.max_pool2d(mask[None].float(), _CELL, ceil_mode=True)[0] > 0
+    spans = (torch.nonzero(solid.any(axis))[[0, -1], 0].tolist() for axis in (1, 0))
+    return [slice(max(_CELL * first - REFINER_MARGIN, 0), _CELL * (last + 1) + REFINER_MARGIN) for first, last in spans]
