@@ -70,7 +70,7 @@ class Record:
         source = f"from {self.found['threshold_hu']:.0f} HU" if "threshold_hu" in self.found else "as marked"
         self.notes.append(f"Metal, {source}, lies in {_slices(with_metal)}.")
         if self.settings.method == "lsr" and (classical := [i for i, method in methods.items() if method != "lsr"]):
-            self.notes.append(f"The model does not fit {_slices(classical)}, so NMAR was used there.")
+            self.notes.append(f"The model does not fit {_slices(classical)}, so a classical method took over.")
         self.notes += [f"Left {_slices(where)} unchanged: {LEFT[why]}." for why, where in self.slices_left.items()]
 
     def finish(self, seconds: float) -> None:

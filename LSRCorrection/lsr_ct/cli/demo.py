@@ -6,17 +6,14 @@ import argparse
 from pathlib import Path
 
 from .bar import progress_bar
-from .options import add_engine_options, add_force_option, settings_from
+from .options import add_command, add_engine_options, add_force_option, settings_from
 
 FILES = ("sample.nrrd", "corrected.nrrd", "truth.nrrd", "before-after.png")
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
-    parser = subparsers.add_parser(
-        "demo",
-        help="make a sample, correct it and draw before and after",
-        description="Generate a torso with screws in its spine, scan it with too small a field, and correct the scan.",
-    )
+    parser = add_command(subparsers, "demo", "make a sample, correct it and draw before and after", "lsr demo")
+    parser.description = "Scan a generated torso with screws in too small a field, and correct it."
     parser.add_argument(
         "folder", type=Path, nargs="?", default=Path("lsr-demo"), metavar="FOLDER", help="default: lsr-demo"
     )

@@ -8,15 +8,12 @@ from pathlib import Path
 from ..evaluation.plan import EXPERIMENTS, METHODS, STUDIES, Plan
 from ..settings import CHOICES, Settings
 from .bar import progress_bar
-from .options import add_force_option
+from .options import add_command, add_force_option
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
-    parser = subparsers.add_parser(
-        "evaluate",
-        help="compare the methods on simulated damage",
-        description="Damage clean scans, correct them with each method, and write CSV tables and one HTML page.",
-    )
+    parser = add_command(subparsers, "evaluate", "compare the methods on simulated damage", "lsr evaluate clean-scans")
+    parser.description = "Damage clean scans, correct them by each method, and write tables and a page."
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="clean scans that the model was not trained on")
     parser.add_argument(
         "output", type=Path, nargs="?", default=Path("lsr-evaluation"), metavar="OUTPUT", help="default: lsr-evaluation"

@@ -10,7 +10,7 @@ from ..errors import LsrError
 from ..settings import CHOICES
 from ..simulation.materials import METALS
 from .bar import progress_bar
-from .options import add_force_option, add_volume_options, settings_from
+from .options import add_command, add_force_option, add_volume_options, settings_from
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,11 +20,10 @@ if TYPE_CHECKING:
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
-    parser = subparsers.add_parser(
-        "simulate",
-        help="damage a clean volume",
-        description="Rescan a clean volume in simulation. Write the damaged volume, its sinogram and the truth.",
+    parser = add_command(
+        subparsers, "simulate", "damage a clean volume", "lsr simulate clean.nrrd damaged --metal screws"
     )
+    parser.description = "Rescan a clean volume. Write the damaged volume, its sinogram and the truth."
     parser.add_argument("input", type=Path, metavar="INPUT", help="a volume file or a DICOM folder")
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="where the results go")
     parser.add_argument("--series", help="which series of a DICOM folder that holds several")

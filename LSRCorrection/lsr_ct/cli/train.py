@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..errors import LsrError
 from ..settings import CHOICES
 from .bar import progress_bar
-from .options import add_force_option
+from .options import add_command, add_force_option
 
 if TYPE_CHECKING:
     from ..training.recipes import Recipe
@@ -19,11 +19,14 @@ OVERRIDES = ("steps", "batch", "rate", "held_out", "metal_physics", "seed")
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "train",
-        help="train a prior on a folder of clean scans",
-        description="Train a prior. The same command resumes a run that was stopped. It also runs under torchrun.",
+        "train a prior or the metal refiner on a folder of clean scans",
+        "lsr train clean-scans mine.safetensors --from bundled",
+        "lsr train regions refiner.safetensors --preset refiner",
     )
+    parser.description = "Train a prior or the metal refiner. The same command resumes a stopped run."
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="clean scans, in a sub-folder for each patient")
     parser.add_argument("output", type=Path, metavar="MODEL", help="the model file to write, such as mine.safetensors")
     parser.add_argument("--from", dest="start", type=Path, metavar="MODEL", help="fine-tune this file, or `bundled`")

@@ -21,7 +21,7 @@ from ..tomo.cone.panel import Panel
 from ..tomo.geometry import Grid
 from ..tomo.inpainting import bridge, taper
 from ..tomo.redundancy import TURN
-from ..tomo.resampling import Resampler
+from ..tomo.resampling import Resampler, grow
 from ..truncation.cone import added_bins
 from ..truncation.sinogram import PATIENT_RADIUS_MM
 from .baselines import tissue_classes
@@ -74,12 +74,20 @@ class MetalInCone:
             run.report([], 2 * count)
             run.note("No metal was found, so no ray was replaced for it.")
             return
-        shadow = Shadow(run, self._panel, self._grid, self.z_mm, self.slice_mm, self._metal)
+        candidates = torch.from_numpy(np.stack([finder.with_spurs(index) for index in range(count)]))
+        shadow = Shadow(run, self._panel, self._grid, self.z_mm, self.slice_mm, candidates)
         self.crossing, band = shadow.crossing, shadow.band
-        scan, metal = scan[band].clone(), self._metal[band].clone()
-        shadow.trace(metal)
-        shadow.fill(into)
-        images = self._reconstruct(self.z_mm[band], into)
+        scan, metal, candidates = scan[band].clone(), self._metal[band], candidates[band]
+
+        def bridged() -> Tensor:
+            shadow.trace(metal)
+            shadow.fill(into)
+            return self._reconstruct(self.z_mm[band], into)
+
+        images = bridged()
+        if (tips := shadow.cast_by(candidates & ~grow(metal), metal, images)).any():
+            metal |= candidates & grow(tips)
+            images = bridged()
         thick = thickened(metal)
         indices = (band.start + thick.flatten(1).any(1).nonzero()[:, 0]).tolist()
         run.report([], 2 * count - len(indices))
@@ -124,13 +132,12 @@ class MetalInCone:
             trace = Trace(corrector.projector, mask)
             own_scan = bridged + trace.reconstruct(trace.excess(uncorrected - bridged))
             result = corrector(Slices(own_scan, mask, torch.ones_like(mask)), batch)
-            for row, record in ((record.index - first, record) for record in result.records):
-                images[row] = result.tissue[rows.index(row)].cpu()
-                if self._metal[record.index].any():
-                    self._metal[record.index] = result.implant[rows.index(row)].cpu()
-            # The trace of a slice that the corrector left stays interpolated.
-            done = {record.index for record in result.records}
-            self.records += result.records + slice_records([i for i in batch if i not in done], "metal", "linear")
+            records = {record.index: record for record in result.records}
+            for index, tissue, implant in zip(batch, result.tissue.cpu(), result.implant.cpu(), strict=True):
+                if index in records:
+                    images[index - first], self._metal[index] = tissue, implant
+                # The trace of a slice that the corrector left stays interpolated.
+                self.records.append(records.get(index, SliceRecord(index=index, task="metal", method="linear")))
             run.report([], len(batch))
         # Each slice errs in its own way, and its neighbours have often lost other rays.
         own = torch.tensor(indices) - first

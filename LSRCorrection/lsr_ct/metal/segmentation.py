@@ -93,6 +93,13 @@ class MetalFinder:
             return self._stack.hu([index])[0] >= self._given_hu
         return self._unpacked(self._found.get(index))
 
+    def with_spurs(self, index: int) -> np.ndarray:
+        """A slice's mask with the thin bright spurs that touch it, which are streaks or thin metal."""
+        mask = self.mask(index)
+        if not (self.automatic and mask.any()):
+            return mask
+        return ndimage.binary_propagation(mask, NEIGHBOURS, mask | (self._stack.hu([index])[0] >= self.threshold_hu))
+
     def slices(self, among: Iterable[int]) -> list[int]:
         """Those that hold metal."""
         if self._drawn is not None:

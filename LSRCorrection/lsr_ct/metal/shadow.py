@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..pipelines.run import Run
+from ..tomo.cone.fdk import BackProjection
 from ..tomo.cone.forward import ForwardProjection
 from ..tomo.cone.inpainting import bridge_shadow
 from ..tomo.cone.panel import Panel, scratch
@@ -13,6 +14,9 @@ from ..tomo.geometry import Grid
 from ..tomo.resampling import grow
 from ..tomo.trace import metal_trace
 from .baselines import PEDESTAL_MM
+
+_DENSEST_TISSUE = 1.3
+_LEAST_EXCESS = 1.5  # how much more than its surroundings thin metal attenuates, relative to water
 
 
 def thickened(metal: Tensor) -> Tensor:
@@ -27,20 +31,22 @@ class Shadow:
     """Works on the rows and columns that the metal's shadow can touch.
 
     Args:
-        metal: The mask, in the slices at `z_mm`.
+        candidates: What may be metal, in the slices at `z_mm`.
 
     Attributes:
         band: The slices that the rays of those rows cross. The methods take images and masks of these alone.
         crossing: `[row, view, bin]`, true for the rays through the metal that was last traced.
     """
 
-    def __init__(self, run: Run, panel: Panel, grid: Grid, z_mm: np.ndarray, slice_mm: float, metal: Tensor) -> None:
+    def __init__(
+        self, run: Run, panel: Panel, grid: Grid, z_mm: np.ndarray, slice_mm: float, candidates: Tensor
+    ) -> None:
         self._run, self._panel, self._grid, self._slice_mm, rays = run, panel, grid, slice_mm, panel.cone.rays
         self._pitch_mm = panel.cone.centre_row_mm, rays.centre_bin_mm
-        anywhere = grow(metal.any(0)[None], 3)
+        anywhere = grow(candidates.any(0)[None], 3)
         self._columns = grow(metal_trace(anywhere.to(run.device), run.projector(grid, rays)), 2)[0]
         sides = np.array([-1, 1])
-        ends_mm = z_mm[metal.flatten(1).any(1).numpy()][[0, -1]] + 4 * sides * slice_mm
+        ends_mm = z_mm[candidates.flatten(1).any(1).numpy()][[0, -1]] + 4 * sides * slice_mm
         far = min(grid.distance_mm()[anywhere[0].numpy()].max() / rays.source_to_centre_mm, 0.9)
         heights_mm = np.outer(ends_mm, 1 / (1 + sides * far))
         self._rows = _around(panel.heights_mm, heights_mm)
@@ -67,6 +73,29 @@ class Shadow:
             else:
                 rays = expected + bridge_shadow(given - expected, trusted, self._pitch_mm)
             self._panel.write(into, (self._rows, views), rays, trace & known)
+
+    def cast_by(self, doubtful: Tensor, solid: Tensor, images: Tensor) -> Tensor:
+        """The thin bright parts that the rays beside the solid metal see. Those see a screw's tip, and no streak.
+
+        `images` were reconstructed without the rays through the solid metal.
+        """
+        if not doubtful.any():
+            return doubtful
+        rays = self._panel.cone.rays
+        through_solid, through_any = self._through(solid), self._through(solid | doubtful)
+        through_tissue, through_doubtful = self._forward(images.clamp(max=_DENSEST_TISSUE)), self._forward(doubtful)
+        shadow, path = (
+            BackProjection(self._grid, self._z_mm, self._slice_mm, rays, self._heights_mm, None, self._run.device)
+            for _ in range(2)
+        )
+        for views in list(self._panel.blocks(rays))[::3]:
+            (given, known), trace = self._read(views), self._crosses(through_any, views)
+            excess = given - through_tissue(views, _bridged_columns(trace, known))
+            excess -= bridge_shadow(excess, known & ~trace, self._pitch_mm)
+            beside = known & ~self._crosses(through_solid, views)
+            shadow.add(excess * beside, views)
+            path.add(through_doubtful(views, self._columns[views]) * beside, views)
+        return doubtful & (shadow.finish() > _LEAST_EXCESS * path.finish().clamp_(min=0.05))
 
     def _read(self, views: slice) -> tuple[Tensor, Tensor]:
         self._run.report([], 0)

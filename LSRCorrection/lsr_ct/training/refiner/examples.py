@@ -37,7 +37,7 @@ class Example:
         planes: `[twin, plane, row, column]`: the `Estimates`, the truth, the metal's share and the field.
         at_metal: `[place, 2]`, pixels to centre patches on. Likewise `in_tissue` and `at_lesions`.
         pixel_mm: A scalar.
-        linear_error: A scalar: the RMS error in tissue of linear interpolation, slightly blurred, which says how hard the slice is.
+        linear_error: A scalar: how hard the slice is, as the RMS error in tissue of blurred linear interpolation.
     """
 
     planes: Tensor
