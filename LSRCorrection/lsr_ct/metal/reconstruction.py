@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..pipelines.run import Run
-from ..prior.prior import TAUGHT_RANGE
+from ..prior.inputs import TAUGHT_RANGE
 from ..prior.search.misfits import Misfit, ray_misfit
 from ..prior.search.searcher import Effort
 from ..tomo.geometry import Grid, Rays, centred
@@ -128,8 +128,8 @@ class PriorSearch:
         `linear` agrees with those rays, so its own stand for them. Beyond the canvas it stands in for the prior too.
         """
         canvas = self._canvas
-        raw = canvas.there(slices.scan.clamp(*TAUGHT_RANGE)).clamp_(*TAUGHT_RANGE)
-        start = self._run.prior.encode(canvas.there(blur(linear, 0.6)), 1 - canvas.there(lost).clamp(0, 1), raw)
+        raw = canvas.there(slices.scan.clamp(*TAUGHT_RANGE))
+        start = self._run.prior.encode(canvas.there(blur(linear, 0.6)), 1 - canvas.there(lost), raw)
 
         def misfit() -> Misfit:
             crossed_mm = self._projector.project(blur(canvas.there(slices.mask), 0.5))

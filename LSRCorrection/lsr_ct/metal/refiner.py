@@ -19,13 +19,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..prior.model_file import load_weights, save_weights
+from ..tomo.resampling import blur
 
 BUNDLED = Path(__file__).with_name("refiner.safetensors")
 FORMAT = "lsr-ct-refiner"
 REFINER_VERSION = 1
 WIDTHS = 32, 48, 64, 96
 """Channels at each level. The first has half the scan's resolution, and each further one halves it again."""
-_INPUTS, _TERMS = 13, 9
+_INPUTS, _TERMS = 16, 10
 _DEEPEST_BLOCKS = 3
 
 
@@ -91,7 +92,7 @@ class Refiner(nn.Module):
         base = inpainted + recovered
         smooth = _binomial(base)
         removed, unfilled, imagined, bridged = (image - base for image in (scan, softened, prior, linear))
-        fine = base - smooth
+        fine, mask = base - smooth, (unreadable - 1).clamp(min=0)
         inputs = [
             base.clamp(-1, 4) - 1,
             _compressed(base - 1, 0.2),
@@ -103,7 +104,10 @@ class Refiner(nn.Module):
             _compressed(bridged, 0.1),
             _compressed(fine, 0.05),
             _compressed(lost, 0.2),
-            2 * (unreadable - 1).clamp(min=0),
+            _compressed(blur(fine.abs(), 3.0), 0.03) - 0.7,
+            2 * mask,
+            3 * blur(mask, 2.5),
+            3 * blur(mask, 7.0),
             unreadable.clamp(max=1),
             (pixel_mm.clamp(0.2, 1.2) / 0.7).log()[:, None, None].expand_as(base),
         ]
@@ -113,6 +117,7 @@ class Refiner(nn.Module):
             0.5 * _binomial(_binomial(unfilled.clamp(-1, 1))),
             recovered,
             imagined,
+            imagined - blur(imagined, 2.5),
             0.3 * bridged.clamp(-1, 1),
             fine,
             smooth - _binomial(_binomial(smooth)),

@@ -13,7 +13,7 @@ from torch.nn import functional
 from ...metal.refiner import Estimates, Refiner
 from .examples import CROP, Example
 
-WEIGHTS = {"error": 1.0, "absolute": 0.4, "bone": 0.25, "harm": 15.0, "implant": 0.8, "lesion": 0.2, "contrast": 0.4}
+WEIGHTS = {"error": 1.0, "absolute": 0.4, "bone": 0.25, "harm": 15.0, "implant": 0.8, "lesion": 0.08, "contrast": 0.3}
 AT_METAL_SHARE = 0.55
 BONE = 1.25  # relative to water, like the next four
 BONE_SOFTNESS = 0.04

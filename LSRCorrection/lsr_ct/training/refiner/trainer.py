@@ -48,9 +48,9 @@ class RefinerRecipe:
     """
 
     examples: int = 2048
-    steps: int = 15000
+    steps: int = 14000
     batch: int = 8
-    rate: float = 2e-3
+    rate: float = 1.5e-3
     seed: int = 0
 
     def __post_init__(self) -> None:
