@@ -88,6 +88,11 @@ class Settings:
         if self.air is not None and self.water is not None and self.air >= self.water:
             raise LsrError(f"Air ({self.air:g}) is not darker than water ({self.water:g}). Measure both again.")
 
+    @property
+    def weights_files(self) -> list[str]:
+        """The user's own model and refiner, as far as they are given."""
+        return [path for path in (self.model, self.refiner) if path]
+
     def method_for(self, methods: tuple[str, ...]) -> str:
         """The method for the task that has these. Where both tasks run, a classical choice is classical for both."""
         if self.method in methods:

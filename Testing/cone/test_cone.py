@@ -9,13 +9,13 @@ import SimpleITK as sitk
 import torch
 from hypothesis import given, settings, strategies
 from lsr_ct.cli.main import main
-from lsr_ct.cone import fdk, panel
 from lsr_ct.errors import LsrError
 from lsr_ct.io.sinograms import read_geometry, write_geometry
 from lsr_ct.pipelines.cone import correct_projections
 from lsr_ct.record import Record
 from lsr_ct.settings import Settings
 from lsr_ct.simulation.phantom import torso
+from lsr_ct.tomo.cone import fdk, panel
 from lsr_ct.tomo.cone.forward import ForwardProjection
 from lsr_ct.tomo.cone.geometry import ConeGeometry, between
 from lsr_ct.tomo.cone.inpainting import bridge_shadow

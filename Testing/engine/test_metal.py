@@ -7,8 +7,13 @@ import SimpleITK as sitk
 import torch
 from engine_scenes import GRID, anatomy, ellipses, hu, phantom, rms, shared, stored, truncated, with_metal
 from lsr_ct import Grid, LsrError, Settings, Volume, correct_metal
+from lsr_ct.metal.refiner import Refiner, save_refiner
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Architecture, Network
+from lsr_ct.simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol, metal_share
+from lsr_ct.simulation.exposure import Exposure
+from lsr_ct.simulation.hardware import Part, rod
+from lsr_ct.simulation.phantom import SPINE_MM, VERTEBRA_MM, torso
 from lsr_ct.truncation.field import Field
 from lsr_ct.truncation.rim import FieldEdge
 from lsr_ct.volume.stack import Stack
@@ -136,7 +141,74 @@ def test_metal_without_streaks_is_left_alone():
     volume = stored(np.where(METAL, 9, anatomy()))
     result = correct_metal(volume)
     assert (result.volume.voxels == volume.voxels).all()
-    assert "no streaks" in result.record.summary()
+    assert "no streaks" in result.record.summary() and result.record.slices_left == {"no-streaks": [0, 1]}
+    assert result.metal.voxels[:, METAL].mean() > 0.9
+
+
+def test_a_given_threshold_or_mask_is_obeyed_without_streaks():
+    volume = stored(np.where(METAL, 9, anatomy()[:1]))
+    for result in (correct_metal(volume, Settings(threshold_hu=2800)), correct_metal(volume, mask=METAL[None])):
+        assert [entry.method for entry in result.record.slices] == ["lsr"] and not result.record.slices_left
+
+
+def test_a_calm_slice_between_streaked_ones_is_corrected_with_them():
+    streaked, calm = case()[0].voxels[0], stored(np.where(METAL, 9, anatomy()[:1])).voxels[0]
+    record = correct_metal(np.stack([streaked, calm, streaked, calm, calm, calm]), spacing_mm=(2.2, 2.2, 3)).record
+    assert [entry.index for entry in record.slices] == [0, 1, 2, 3]
+    assert "lies in slices 0 to 5" in record.summary() and "Left slices 4 to 5" in record.summary()
+
+
+def test_without_trusted_rays_the_slice_is_left_and_named():
+    grid = Grid.square(128, 0.05)
+    struts = [(x, y, 0.25, 0.25, 12) for x in np.arange(-2, 2.1, 0.8) for y in np.arange(-2, 2.1, 0.8)]
+    volume = stored(with_metal(ellipses(grid, [(0, 0, 3, 3, 1.3)])[None], struts, grid)[0], grid)
+    result = correct_metal(volume, Settings(air=-1000, water=0, threshold_hu=2800))
+    assert (result.volume.voxels == volume.voxels).all()
+    assert result.record.slices_left == {"no-evidence": [0]} and "Left slice 0" in result.record.summary()
+
+
+FINE = Grid.square(352, 1.0)
+
+
+@cache
+def screwed(metal):
+    """A vertebra with pedicle screws, without and with a lesion of 60 HU; the truth; the screws; the lesion."""
+    truth, tissues = (torso(grid, [3 * VERTEBRA_MM] * 2, noise_hu=10) / 1000 + 1 for grid in (FINE, TISSUE_GRID))
+    lesion, coarse = (grid.distance_mm((SPINE_MM + 20, -42)) < 4 for grid in (FINE, TISSUE_GRID))
+    truth[1, lesion] += 0.06
+    tissues[1, coarse] += 0.06
+    ends = [[side * 8 + 1j * (SPINE_MM - 6), side * 18 + 1j * (SPINE_MM + 36)] for side in (-1, 1)]
+    parts = [Part(rod(line, 6), metal) for line in ends]
+    artifacts = ArtifactScanner(FINE, 600).artifacts(
+        torch.from_numpy(tissues), parts, Protocol(exposure=Exposure()), np.random.default_rng(0)
+    )
+    return stored(truth + artifacts.numpy(), FINE), hu(truth[0]), metal_share(parts, FINE).numpy(), lesion
+
+
+@pytest.mark.parametrize(("metal", "ratio", "dice"), [("titanium", 0.4, 0.85), ("cobalt-chrome", 0.6, 0.4)])
+def test_lsr_beats_nmar_and_keeps_bone_lesion_and_implant(metal, ratio, dice):
+    scan, truth, share, lesion = screwed(metal)
+    result, classical = correct_metal(scan), correct_metal(scan, Settings(method="nmar", slices=(0, 0)))
+    assert [entry.method for entry in result.record.slices] == ["lsr", "lsr"]
+    plain, marked = result.volume.voxels.astype(float)
+    away_mm = ndimage.distance_transform_edt(share == 0)
+    tissue = (truth > -500) & (away_mm > 2)
+    assert rms((plain - truth)[tissue]) < ratio * rms((classical.volume.voxels[0] - truth)[tissue])
+    bone, true_bone = ((image > 250) & tissue & (away_mm < 40) for image in (plain, truth))
+    assert 2 * (bone & true_bone).sum() / (bone.sum() + true_bone.sum()) > dice
+    assert 45 < (marked - plain)[lesion].mean() < 70
+    implant = result.metal.voxels[0] > 0
+    assert implant[share == 1].mean() > 0.9 and (plain[implant] == scan.voxels[0][implant]).all()
+    assert (implant & (away_mm > 1.5)).sum() <= 0.1 * ((scan.voxels[0] > 2800) & (away_mm > 1.5)).sum()
+
+
+def test_another_refiner_is_used_and_a_wrong_file_refused(tmp_path):
+    save_refiner(Refiner((8, 8)), tmp_path / "untrained.safetensors", {})
+    result = correct_metal(case()[0], Settings(refiner=tmp_path / "untrained.safetensors"))
+    assert result.record.refiner_sha256 != corrected().record.refiner_sha256
+    assert (result.volume.voxels != corrected().volume.voxels).any()
+    with pytest.raises(LsrError, match="not an LSR model"):
+        correct_metal(case()[0], Settings(model=tmp_path / "untrained.safetensors"))
 
 
 def test_streaks_in_the_air_are_not_taken_for_a_rim():

@@ -35,7 +35,7 @@ def test_a_record_of_version_1_opens_whole():
 
 def test_newer_formats_are_refused():
     with pytest.raises(LsrError, match="newer"):
-        Record.from_json(json.dumps(RECORD_1 | {"version": 2}))
+        Record.from_json(json.dumps(RECORD_1 | {"version": 3}))
     with pytest.raises(LsrError, match="newer"):
         Settings.from_dict({"version": 2})
 

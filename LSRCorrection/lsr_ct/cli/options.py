@@ -41,6 +41,7 @@ def add_engine_options(parser: argparse.ArgumentParser, methods: Sequence[str] =
     _add_choice(group, "device", "auto takes CUDA if it works")
     _add_choice(group, "projector", "astra needs the extra of that name")
     group.add_argument("--model", metavar="FILE", help="a model file to use in place of the bundled one")
+    group.add_argument("--refiner", metavar="FILE", help="likewise for the network that finishes a metal correction")
 
 
 def add_volume_options(parser: argparse.ArgumentParser) -> None:

@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
         record=arguments.record,
         force=arguments.force,
     )
-    outputs.check([arguments.input, arguments.geometry, arguments.measured, settings.model], None)
+    outputs.check([arguments.input, arguments.geometry, arguments.measured, *settings.weights_files], None)
 
     with progress_bar("sinogram") as progress:
         choices: dict[str, Any] = {

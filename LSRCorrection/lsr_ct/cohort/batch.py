@@ -97,10 +97,11 @@ def _plan(source: Path, target: Path, settings: Settings, format: str | None, fo
     check_apart(target, [source])
     check_writable(target, target / SUMMARY_FILE)
     read_summary(target / SUMMARY_FILE)
-    if settings.model:
-        if not os.path.isfile(settings.model):
-            raise LsrError(f"There is no model file {settings.model}. Check the path.")
-        settings = replace(settings, model=os.path.abspath(settings.model))
+    for name, path in (("model", settings.model), ("refiner", settings.refiner)):
+        if path and not os.path.isfile(path):
+            raise LsrError(f"There is no {name} file {path}. Check the path.")
+    model, refiner = (path and os.path.abspath(path) for path in (settings.model, settings.refiner))
+    settings = replace(settings, model=model, refiner=refiner)
     if not (scans := find_scans(source.resolve())):
         raise LsrError(f"{source} holds no CT series and no NRRD, NIfTI or MetaImage file. Check the path.")
     check_apart(target, {file for scan in scans for file in (scan.files[0], scan.files[-1])})  # They may be links.

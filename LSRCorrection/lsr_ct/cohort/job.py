@@ -111,7 +111,7 @@ class Job:
 
     @property
     def _files(self) -> list[Path]:
-        return [*self.source.files, *map(Path, filter(None, [self.settings.model]))]
+        return [*self.source.files, *map(Path, self.settings.weights_files)]
 
     def _stamps(self) -> str:
         """Changes whenever a file is written or replaced, even by a copy that keeps its size and its date."""

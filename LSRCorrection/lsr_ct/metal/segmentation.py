@@ -27,8 +27,8 @@ LOWEST_CEILING_HU = 1900.0
 CEILING_MARGIN_HU = 150.0  # smoothing rounds off the end of a scale
 STRAY_VOXELS = 2
 BONE_HU = 400.0
-DIM_BONE_HU, BRIGHT_BONE_HU = 1500.0, 1750.0
-"""Of bone's 98th percentile. Above the first, specks of bone may reach `METAL_HU`; above the second, solid pieces."""
+DIM_BONE_SHARE, BRIGHT_BONE_SHARE = 0.535, 0.625
+"""Bone's 98th percentile over the threshold. Above the first, specks of bone may reach it; above the second, pieces."""
 SOLID_SHARE = 0.7  # of the threshold, after a blur of 1 mm; the specks of a sharp kernel fall below it
 BEYOND_BONE_HU = 3500.0  # after that blur; only an extended scale shows it
 THICKEST_ENAMEL_MM = 3.0  # half its width
@@ -164,15 +164,17 @@ class MetalFinder:
         # The rim of a truncated scan can be as bright as metal.
         is_candidate = holding(labels > 0) & ~holding(_rim(self._field.at(index), grid)[box], RIM_SHARE)
         blurred_hu = ndimage.gaussian_filter(hu[box], max(1.0, 1 / pixel_mm))
-        is_metal = holding(blurred_hu >= BEYOND_BONE_HU)
-        if self.threshold_hu == METAL_HU:
-            bone_hu = _bone_peak_hu(hu, bright, box, pixel_mm)
-            is_solid = holding(blurred_hu >= SOLID_SHARE * METAL_HU)
-            stands_out = bone_hu < np.where(is_solid, BRIGHT_BONE_HU, DIM_BONE_HU)
-            if not stands_out[is_candidate].all():
-                depths_mm = ndimage.distance_transform_edt(labels, grid.pixel_mm)
-                stands_out |= holding(depths_mm > THICKEST_ENAMEL_MM + pixel_mm / 2)
-            is_metal |= stands_out & holding(hu[box] >= min(ENAMEL_HU, self._top_hu - CEILING_MARGIN_HU / 3))
+        is_solid = holding(blurred_hu >= SOLID_SHARE * self.threshold_hu)
+        bone_hu = _bone_away_from(hu, bright, box, pixel_mm)
+        bone_share = np.percentile(bone_hu, 98) / self.threshold_hu if bone_hu.size else 0
+        stands_out = bone_share < np.where(is_solid, BRIGHT_BONE_SHARE, DIM_BONE_SHARE)
+        if self.threshold_hu < METAL_HU:
+            stands_out &= bone_hu.size > bright.sum()  # a short scale can cut off all of a long bone
+        elif not stands_out[is_candidate].all():
+            depths_mm = ndimage.distance_transform_edt(labels, grid.pixel_mm)
+            stands_out |= holding(depths_mm > THICKEST_ENAMEL_MM + pixel_mm / 2)
+        is_metal = stands_out & holding(hu[box] >= min(ENAMEL_HU, self._top_hu - CEILING_MARGIN_HU / 3))
+        is_metal |= holding(blurred_hu >= BEYOND_BONE_HU)
 
         others[box] = (is_candidate & ~is_metal)[labels]
         corner = np.array([box[0].start, box[1].start])
@@ -228,8 +230,8 @@ def _box_around(mask: np.ndarray) -> Box:
     )
 
 
-def _bone_peak_hu(hu: np.ndarray, bright: np.ndarray, box: Box, pixel_mm: float) -> float:
-    """How bright the slice's bone gets, away from the blurred edges of the bright parts."""
+def _bone_away_from(hu: np.ndarray, bright: np.ndarray, box: Box, pixel_mm: float) -> np.ndarray:
+    """The values of the slice's bone, without the bright parts and their blurred edges."""
     bone = hu > BONE_HU
-    bone[box] &= ~ndimage.maximum_filter(bright[box], 2 * min(round(1.5 / pixel_mm + 0.5), _BOX_MARGIN) + 1)
-    return float(np.percentile(hu[bone], 98)) if bone.any() else BONE_HU
+    bone[box] &= ~ndimage.maximum_filter(bright[box], 2 * int(np.clip(round(2 / pixel_mm), 2, _BOX_MARGIN)) + 1)
+    return hu[bone]

@@ -43,7 +43,13 @@ def correct_file(inputs: Inputs, outputs: Outputs, settings: Settings, progress:
 
     scan = read_volume(inputs.scan, inputs.series, inputs.phase, inputs.spacing_mm)
     reference = _read_reference(inputs)
-    others = [inputs.scan, inputs.mask, inputs.reference, settings.model, *(reference.files if reference else ())]
+    others = [
+        inputs.scan,
+        inputs.mask,
+        inputs.reference,
+        *settings.weights_files,
+        *(reference.files if reference else ()),
+    ]
     outputs.check(others, scan)
     mask = read_mask(inputs.mask, scan, inputs.structure) if inputs.mask else None
     result = retrying(correct, settings)(scan, settings, mask=mask, reference=reference, progress=progress)

@@ -53,7 +53,7 @@ def chords(parts: Sequence[Part], angles: Tensor, bins: int, bin_mm: float) -> T
     """
     bends = torch.zeros(len(angles), bins + 2, dtype=torch.float64)
     for part in parts:
-        corners = torch.from_numpy(part.outline) * torch.polar(torch.ones_like(angles), angles + 1e-4)[:, None]
+        corners = torch.from_numpy(part.outline.copy()) * torch.polar(torch.ones_like(angles), angles + 1e-4)[:, None]
         edges = corners.roll(-1, 1) - corners
         area = (corners.conj() * edges).imag[0].sum()
         slopes = edges.imag / edges.real

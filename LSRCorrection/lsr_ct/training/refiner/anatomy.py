@@ -101,16 +101,17 @@ def with_kernel(image: Tensor, pixel_mm: float, random: np.random.Generator) -> 
         image = image + random.uniform(0.5, 3) * (image - blur(image, 1.0))
     elif style < 0.35:
         image = blur(image, random.uniform(0.4, 0.7))
-    if random.random() < 0.6:
-        size = len(image)
-        frequency = torch.hypot(torch.fft.fftfreq(size)[:, None], torch.fft.rfftfreq(size)) / pixel_mm
-        spectrum = frequency.sqrt() * (-((frequency / random.uniform(0.35, 1.0)) ** 2)).exp()
-        white = torch.from_numpy(random.standard_normal(image.shape, np.float32))
-        noise = torch.fft.irfft2(torch.fft.rfft2(white) * spectrum, image.shape)
-        image = image + noise / noise.std() * random.uniform(0.06, 0.17) ** 2 * (
-            0.5 + 0.5 * blur(image, 8.0).clamp(0, 1)
-        )
-    return image
+    return image + noise(image, pixel_mm, (0.06, 0.17), random) if random.random() < 0.6 else image
+
+
+def noise(image: Tensor, pixel_mm: float, roots: tuple[float, float], random: np.random.Generator) -> Tensor:
+    """Noise with the spectrum of FBP. The root of its size, relative to water, is drawn between `roots`."""
+    size = len(image)
+    frequency = torch.hypot(torch.fft.fftfreq(size)[:, None], torch.fft.rfftfreq(size)) / pixel_mm
+    spectrum = frequency.sqrt() * (-((frequency / random.uniform(0.35, 1.0)) ** 2)).exp()
+    white = torch.from_numpy(random.standard_normal(image.shape, np.float32))
+    grain = torch.fft.irfft2(torch.fft.rfft2(white) * spectrum, image.shape)
+    return grain / grain.std() * random.uniform(*roots) ** 2 * (0.5 + 0.5 * blur(image, 8.0).clamp(0, 1))
 
 
 def lesions(image: Tensor, metal: Tensor, grid: Grid, random: np.random.Generator) -> Tensor:

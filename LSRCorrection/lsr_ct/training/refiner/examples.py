@@ -26,6 +26,8 @@ CROP = 128
 """Pixels along each side of a training patch, and so the least size of an example."""
 TWIN_SHARE = 0.4
 METAL_FREE_SHARE = 0.05
+STREAK_FREE_SHARE = 0.05
+LOW_DOSE_SHARE = 0.05
 _PLACES = 64
 
 
@@ -100,13 +102,16 @@ class ExampleMaker:
 
     def make(self, random: np.random.Generator) -> Example:
         """Draw until a slice shows something as bright as metal."""
+        is_streak_free, is_low_dose = random.spawn(1)[0].random(2) < (STREAK_FREE_SHARE, LOW_DOSE_SHARE)
         while True:
-            truth, scan, share, field, scale = self.simulate(random)
+            truth, scan, share, field, scale = self._simulate(is_streak_free, is_low_dose, random)
             mask = _draw_mask((scan[0].numpy() - 1) * 1000, share.numpy(), scale, random)
             if mask.any() and (truth[0] > 0.6).any():
                 return self._example(truth, scan, share, field, mask, random)
 
-    def simulate(self, random: np.random.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor, GreyScale]:
+    def _simulate(
+        self, is_streak_free: bool, is_low_dose: bool, random: np.random.Generator
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, GreyScale]:
         """The truth and the scan `[twin, row, column]`, the metal's share, the field, and the grey scale."""
         grid, pixel_mm = self.grid, self.grid.pixel_mm[0]
         clean = self._slices[random.choice(len(self._slices), p=self._chances)]
@@ -117,6 +122,8 @@ class ExampleMaker:
         centre = _draw_centre(parts, grid, max(hu.shape) * source_mm, random)
         parts = [dataclasses.replace(part, outline=(part.outline - centre) * np.exp(-1j * turn)) for part in parts]
         truth = anatomy.with_kernel(anatomy.resampled(hu, source_mm, grid, centre, turn), pixel_mm, random)[None]
+        if is_low_dose:
+            truth = truth + anatomy.noise(truth[0], pixel_mm, (0.17, 0.3), random)
         field = torch.from_numpy(grid.distance_mm() < grid.size_mm[0] * random.choice([0.49, 0.5, 1]))
         scale = GreyScale.draw(random)
         if random.random() < 0.06:  # the cupping of a truncated scan, which is no business of the refiner's
@@ -131,7 +138,10 @@ class ExampleMaker:
         if random.random() < TWIN_SHARE and (added := anatomy.lesions(truth[0], share, grid, random)).any():
             truth = torch.cat([truth, truth + added])
             tissues = torch.cat([tissues, tissues + self._to_tissue_grid(added)])
-        scan = truth + self._scanner.artifacts(tissues, parts, draw_protocol(pixel_mm, random), random)
+        artifacts = self._scanner.artifacts(tissues, parts, draw_protocol(pixel_mm, random), random)
+        if is_streak_free:  # as after a scanner's own correction, or at a high energy
+            artifacts = 0.1 * random.random() ** 2 * artifacts + blur(share, 0.6) * random.uniform(4, 9)
+        scan = truth + artifacts
         return scale.store(truth) * field, scale.store(scan) * field, share, field, scale
 
     def _example(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from ...errors import LsrError
 from ...io.atomic import atomic_path
@@ -48,7 +48,7 @@ class RefinerRecipe:
     """
 
     examples: int = 2048
-    steps: int = 14000
+    steps: int = 13000
     batch: int = 8
     rate: float = 1.5e-3
     seed: int = 0
@@ -129,6 +129,6 @@ def make_examples(scans: Path, folder: Path, recipe: RefinerRecipe, progress: Pr
             for number in numbers:
                 example = maker.make(np.random.default_rng([recipe.seed, 3, number]))
                 with atomic_path(files[number]) as partial:
-                    save_file(vars(example), partial)
+                    partial.write_bytes(save(vars(example)))
                 progress(number + 1, len(files))
     return [Example(**load_file(file)) for file in files]
