@@ -53,6 +53,7 @@ def test_the_record_and_the_map_say_what_was_done():
     assert 0 < record.slices[0].misfit_hu < 20 and len(record.model_sha256) == 64
     assert generated[0, 121, 96] > 30 > 15 > generated[0, 60, 96] > 0
     assert not generated[1].any() and not generated[0][METAL].any()
+    assert generated.max() < 100, "100 stands for anatomy outside the field"
 
 
 @pytest.mark.parametrize("method", ["nmar", "linear"])

@@ -25,9 +25,12 @@ TISSUE = 0.6  # relative to water
 MOST_LOST = 0.6
 """A pixel that has lost a larger share of its rays says nothing about the prior."""
 LEAST_EVIDENCE_MM2 = 400.0  # of pixels that do
-WORST_MISFIT_HU = 80.0
+WORST_MISFIT_HU = 60.0  # simulated implants in real anatomy gave up to 55
 NMAR_MOST_LOST = 0.4
 """NMAR needs the tissue to keep most of its rays: beyond this mean share, it removes more anatomy than streaks."""
+FAINT_ARTIFACT_HU, PLAIN_ARTIFACT_HU = 20.0, 45.0
+"""Of `_artifact_hu`. Below the second a correction may add as much error as it removes, unless streaks are seen."""
+MOST_REPLACED = 0.99  # in the map of generated rays, 100% stands for anatomy outside the field
 DIMMEST_IMPLANT = 2.5  # relative to water
 REFINER_MARGIN = 24  # pixels around the patient; farther out there is only air and couch
 _CELL = 8
@@ -43,6 +46,7 @@ class Corrected:
         implant: The implant without its glow.
         lost: The share of each pixel's rays that were replaced.
         records: One for each slice, but for those where nothing helps. Their images are the scan's.
+        without_streaks: The slices that would be as good uncorrected.
     """
 
     tissue: Tensor
@@ -50,6 +54,7 @@ class Corrected:
     implant: Tensor
     lost: Tensor
     records: list[SliceRecord]
+    without_streaks: list[int]
 
 
 class MetalCorrector:
@@ -89,14 +94,14 @@ class MetalCorrector:
             prior, steps = self._search.prior_images(slices, trace.inpaint(slices.scan), lost, indices)
             tissue = slices.scan + trace.reconstruct(self.projector.project(prior - slices.scan) * trace.rays)
             records = slice_records(indices, "metal", "lsr", self._evidence(tissue, prior, lost)[0], steps)
-        return Corrected(tissue, slices.mask, slices.mask, lost, records)
+        return Corrected(tissue, slices.mask, slices.mask, lost.clamp(max=MOST_REPLACED), records, [])
 
     def _refined(self, slices: Slices, indices: list[int]) -> Corrected:
         estimates, steps = self._reconstructor.estimates(slices, self._search, indices)
         misfits_hu, evidence_mm2 = self._evidence(estimates.inpainted, estimates.prior, estimates.lost)
         fits = ((misfits_hu <= WORST_MISFIT_HU) & (evidence_mm2 >= LEAST_EVIDENCE_MM2)).tolist()
         tissue, kept = estimates.inpainted + estimates.recovered, slices.mask.clone()
-        records = []
+        records, without_streaks = [], []
         for row, record in enumerate(slice_records(indices, "metal", "lsr", misfits_hu, steps)):
             if fits[row]:
                 box = (slice(row, row + 1), *_patient_box(estimates.prior[row], slices.mask[row]))
@@ -104,13 +109,17 @@ class MetalCorrector:
                 tissue[box], dense = self._refiner(Estimates(*(plane[box] for plane in estimates)), pixel_mm)
                 kept[box] = dense > 0
                 records.append(record)
+                artifact_hu = _artifact_hu(estimates, tissue, kept, row, self._grid)
+                faint = artifact_hu < PLAIN_ARTIFACT_HU and not self._obey
+                if faint and (artifact_hu < FAINT_ARTIFACT_HU or not self._shows_streaks(slices, row)):
+                    without_streaks.append(record.index)
             elif self._nmar_helps(slices, estimates, row):
                 tissue[row] = _nmar(slices.scan[row, None], Trace(self.projector, slices.mask[row, None]))[0]
                 records += slice_records([record.index], "metal", "nmar")
             else:
                 tissue[row] = slices.scan[row]
         implant = kept & (slices.scan >= DIMMEST_IMPLANT) & grow(slices.mask, REFINER_MARGIN)
-        return Corrected(tissue, kept, implant, estimates.lost, records)
+        return Corrected(tissue, kept, implant, estimates.lost.clamp(max=MOST_REPLACED), records, without_streaks)
 
     def _evidence(self, images: Tensor, prior: Tensor, lost: Tensor) -> tuple[Tensor, Tensor]:
         """For each slice, the prior's misfit in HU to the tissue that kept enough rays, and that tissue's mm²."""
@@ -120,19 +129,23 @@ class MetalCorrector:
 
     def _nmar_helps(self, slices: Slices, estimates: Estimates, row: int) -> bool:
         """Judged on the scan alone, since the prior was rejected."""
-        scan, mask = slices.scan[row], slices.mask[row]
-        tissue = (estimates.linear[row] > TISSUE) & ~mask
+        tissue = (estimates.linear[row] > TISSUE) & ~slices.mask[row]
         if not (tissue.any() and estimates.lost[row][tissue].mean() <= NMAR_MOST_LOST):
             return False
-        return self._obey or casts_streaks(hounsfield(scan), mask.cpu().numpy(), self._grid.pixel_mm)
+        return self._obey or self._shows_streaks(slices, row)
+
+    def _shows_streaks(self, slices: Slices, row: int) -> bool:
+        return casts_streaks(hounsfield(slices.scan[row]), slices.mask[row].cpu().numpy(), self._grid.pixel_mm)
 
 
-def change_hu(scan: Tensor, corrected: Corrected, grid: Grid) -> list[float]:
-    """For each slice, the RMS change in the 10 cm² of tissue that changed most, away from the implant's edge."""
-    counted = (corrected.tissue > TISSUE) & ~grow(corrected.kept, 2)
-    cells = functional.avg_pool2d(((corrected.tissue - scan) * counted) ** 2, _CELL).flatten(1)
-    count = int(np.clip(1000 / (_CELL**2 * np.prod(grid.pixel_mm)), 1, max(cells.shape[1] // 20, 1)))
-    return (1000 * cells.topk(count).values.mean(1).sqrt()).tolist()
+def _artifact_hu(estimates: Estimates, tissue: Tensor, kept: Tensor, row: int, grid: Grid) -> float:
+    """The RMS of the correction as far as the fitted hardening confirms it, in the 10 cm² of tissue with the most."""
+    scan = estimates.scan[row]
+    counted = (tissue[row] > TISSUE) & (estimates.unreadable[row] == 0) & ~grow(kept[row], 2)
+    agreement = ((tissue[row] - scan) * (estimates.softened[row] - scan)).clamp_(min=0) * counted
+    cells = functional.avg_pool2d(agreement[None], _CELL).flatten()
+    count = int(np.clip(1000 / (_CELL**2 * np.prod(grid.pixel_mm)), 1, max(len(cells) // 20, 1)))
+    return 1000 * cells.topk(count).values.mean().sqrt().item()
 
 
 def _nmar(scan: Tensor, trace: Trace) -> Tensor:

@@ -8,12 +8,10 @@ from ..result import Result
 from ..truncation.field import Field
 from ..truncation.rim import FieldEdge
 from ..volume.stack import Stack
-from .correction import MetalCorrector, change_hu
+from .correction import MetalCorrector
 from .reconstruction import Slices, body_outline
 from .segmentation import MetalFinder
 
-FAINTEST_CHANGE_HU = 22.0
-"""Of `change_hu`. Below it a correction would remove no more streaks than it adds error."""
 NEIGHBOURS_MM = 5.0
 SAMPLED_SLICES = 4
 
@@ -29,7 +27,7 @@ def correct_metal(run: Run, stack: Stack, field: Field, finder: MetalFinder, ind
     has_rim = edge.has_rim(sample)
 
     records: list[SliceRecord] = []
-    changes_hu: dict[int, float] = {}
+    without_streaks: list[int] = []
     for batch in run.batches(indices, stack.positions_mm, stack.grid, corrector.searcher):
         stored, hu = stack.voxels[batch], stack.hu(batch)
         scanned = np.stack([field.at(index).inside(stack.grid) for index in batch]) & ~stack.scale.is_padding(stored)
@@ -47,11 +45,11 @@ def correct_metal(run: Run, stack: Stack, field: Field, finder: MetalFinder, ind
         stack.upright(generated.voxels)[batch] = percent(result.lost) * changed
         stack.upright(implant.voxels)[batch] = result.implant.cpu().numpy()
         records += result.records
-        changes_hu |= dict(zip(batch, change_hu(scan, result, stack.grid), strict=True))
+        without_streaks += result.without_streaks
         run.report([], len(batch))
 
-    may_leave = finder.automatic and run.learned and not run.paper
-    clean = _without_streaks([record.index for record in records], changes_hu, stack.positions_mm) if may_leave else []
+    streaked = [record.index for record in records if record.index not in without_streaks]
+    clean = _apart_from(streaked, without_streaks, stack.positions_mm)
     stack.upright(corrected.voxels)[clean] = stack.voxels[clean]
     stack.upright(generated.voxels)[clean] = 0
     run.report([record for record in records if record.index not in clean], 0)
@@ -59,9 +57,8 @@ def correct_metal(run: Run, stack: Stack, field: Field, finder: MetalFinder, ind
     return Result(volume=corrected, generated=generated, metal=implant, record=run.record)
 
 
-def _without_streaks(indices: list[int], changes_hu: dict[int, float], positions_mm: np.ndarray) -> list[int]:
-    """The slices that hardly changed, nor did their neighbours: single ones among corrected slices would flicker."""
-    streaked = np.array([index for index in indices if changes_hu[index] >= FAINTEST_CHANGE_HU], int)
-    calm = np.array(indices, int)[:, None]
-    near = (abs(streaked - calm) <= 1) | (abs(positions_mm[streaked] - positions_mm[calm]) <= NEIGHBOURS_MM)
-    return calm[~near.any(1), 0].tolist()
+def _apart_from(streaked: list[int], others: list[int], positions_mm: np.ndarray) -> list[int]:
+    """The others that have no streaked neighbour. Leaving single slices among corrected ones would flicker."""
+    rows, columns = np.array(others, int)[:, None], np.array(streaked, int)
+    near = (abs(rows - columns) <= 1) | (abs(positions_mm[rows] - positions_mm[columns]) <= NEIGHBOURS_MM)
+    return rows[~near.any(1), 0].tolist()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..metal.cone import MetalInCone, search_slices_mm
+from ..metal.correction import MOST_REPLACED
 from ..progress import Progress, silent
 from ..record import Record
 from ..result import Result
@@ -148,5 +149,7 @@ class _Sums:
             for (index, metal), removed in zip(self._metal.items(), self._removed.finish(), strict=True):
                 images[index] += removed * metal
                 generated[index][metal.numpy()] = 0
+                if not self._panel.truncated:
+                    generated[index] = generated[index].clip(max=round(100 * MOST_REPLACED))
                 implant[index] = metal.numpy()
         return images.sub_(1).mul_(1000).numpy(), generated, implant

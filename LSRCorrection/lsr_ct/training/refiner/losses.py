@@ -32,15 +32,22 @@ class Batch:
     linear_error: Tensor
 
     @classmethod
-    def draw(cls, examples: Sequence[Example], size: int, random: np.random.Generator) -> Batch:
+    def draw(cls, examples: Sequence[Example], size: int, random: np.random.Generator, rivals: int = 0) -> Batch:
+        """Each patch away from the metal is drawn against so many `rivals`, by how much is left to correct in it."""
         twins = [example for example in examples if len(example.planes) == 2]
         pair = twins[random.integers(len(twins))]
         sources, patches = [pair, pair], [_patch(pair.planes, pair.at_lesions, random)]
         for index in random.integers(len(examples), size=size - 2):
             example = examples[index]
-            places = example.at_metal if random.random() < AT_METAL_SHARE else example.in_tissue
+            is_at_metal = random.random() < AT_METAL_SHARE
+            patch = _patch(example.planes[-1:], example.at_metal if is_at_metal else example.in_tissue, random)
+            if rivals and not is_at_metal:
+                others = [examples[other] for other in random.integers(len(examples), size=rivals)]
+                drawn = [(example, patch), *((e, _patch(e.planes[-1:], e.in_tissue, random)) for e in others)]
+                needs = np.array([_streaks_left(*pair) for pair in drawn])
+                example, patch = drawn[random.choice(len(drawn), p=needs / needs.sum())]
             sources.append(example)
-            patches.append(_patch(example.planes[-1:], places, random))
+            patches.append(patch)
         pixel_mm = torch.stack([example.pixel_mm for example in sources])
         return cls(torch.cat(patches).float(), pixel_mm, torch.stack([example.linear_error for example in sources]))
 
@@ -55,6 +62,15 @@ def _patch(planes: Tensor, places: Tensor, random: np.random.Generator) -> Tenso
     patch = planes[..., top : top + CROP, left : left + CROP]
     patch = patch.flip([axis for axis, chance in ((3, 0.5), (2, 0.25)) if random.random() < chance])
     return patch.transpose(2, 3) if random.random() < 0.2 else patch
+
+
+def _streaks_left(example: Example, patch: Tensor) -> float:
+    """The squared error of the refiner's input in soft tissue, relative to how hard the slice is."""
+    *inputs, truth, _, _ = patch[0]
+    estimates = Estimates(*inputs)
+    counted = ((truth - 1).abs() < BONE - 1) & (estimates.unreadable == 0)
+    error = ((estimates.inpainted - truth) * counted).float() / (example.linear_error + EASIEST_ERROR)
+    return error.square().mean().item() + 1e-6
 
 
 def losses(refiner: Refiner, batch: Batch) -> dict[str, Tensor]:

@@ -32,6 +32,7 @@ from .optimiser import Optimiser
 EXAMPLES_PER_GRID = 16
 WARM_UP_STEPS = 100
 DECAY_SHARE = 0.7  # of the steps, over which the rate falls to zero
+RIVALS = 5  # of `Batch.draw`, during those steps; most patches away from the metal are easy by then
 REPORT_STEPS = 100
 
 Bar = Callable[[str], AbstractContextManager[Progress]]
@@ -96,7 +97,8 @@ def train_refiner(
     saved = time.monotonic()
     with bar("training") as progress:
         for step in range(first, recipe.steps):
-            batch = Batch.draw(examples, recipe.batch, np.random.default_rng([recipe.seed, 1, step]))
+            rivals = RIVALS * (step > (1 - DECAY_SHARE) * recipe.steps)
+            batch = Batch.draw(examples, recipe.batch, np.random.default_rng([recipe.seed, 1, step]), rivals)
             terms = losses(refiner, batch.to(device))
             refiner.zero_grad()
             torch.stack([WEIGHTS[name] * term for name, term in terms.items()]).sum().backward()
