@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import LsrError
-from ..settings import CHOICES
+from ..settings import CHOICES, Settings
 from ..simulation.materials import METALS
 from .bar import progress_bar
-from .options import add_command, add_force_option, add_volume_options, settings_from
+from .options import add_command, add_force_option, add_volume_options
 
 if TYPE_CHECKING:
     import numpy as np
@@ -97,7 +97,7 @@ def run(arguments: argparse.Namespace) -> None:
     simulation = Simulation(pose=_pose(arguments, random), fov_mm=arguments.fov, seed=abs(arguments.seed), **scanner)
     check_outputs([arguments.folder / name for name in FILES], [arguments.input], arguments.force)
 
-    settings = settings_from(arguments)
+    settings = Settings.from_dict({name: getattr(arguments, name, None) for name in ("slices", "air", "water")})
     stack = Stack(read_volume(arguments.input, arguments.series), settings)
     indices, grid = stack.chosen(settings.slices), simulation.grid
     if arguments.metal:

@@ -9,6 +9,8 @@ METAL_HU = 2800.0
 END_HU = 1200.0
 """Where an implant ends inside a slice, it still reaches this."""
 END_SHARE = 0.7  # of its peak there, at which its edge is taken
+EDGE_SHARE = 0.36  # of its peak, at which metal ends on an extended scale
+FAINTEST_PART = 0.25  # of the brightest
 NEIGHBOURS = np.ones((3, 3), bool)
 THICKEST_STREAK = 2.3  # half its width, in pixels
 THINNEST_CORE = 3.5  # likewise: thinner metal casts no streak that is as bright as itself
@@ -24,6 +26,23 @@ def without_streaks(bright: np.ndarray) -> np.ndarray:
         if depth.max() >= THINNEST_CORE:
             mask[box] &= ~part | (ndimage.distance_transform_edt(depth < THICKEST_STREAK) <= THICKEST_STREAK + 0.2)
     return mask
+
+
+def without_glow(hu: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """The mask cut back to a pixel beyond where the metal ends, which only an extended scale shows.
+
+    Parts that are far fainter than the brightest are dropped with the glow. A scale that ends near 3000 HU loses none.
+    """
+    solid = np.zeros_like(mask)
+    labels, _ = ndimage.label(mask, NEIGHBOURS)
+    faintest_hu = FAINTEST_PART * hu[mask].max(initial=0)
+    for label, box in enumerate(ndimage.find_objects(labels), 1):
+        part, values = labels[box] == label, hu[box]
+        if (peak := values[part].max()) >= faintest_hu:
+            # Dense metal may be darker in its middle.
+            core = ndimage.binary_fill_holes(part & (values >= EDGE_SHARE * peak))
+            solid[box] |= ndimage.binary_dilation(core) & part
+    return solid
 
 
 def implant_ends(hu: np.ndarray, mask: np.ndarray, beside: np.ndarray) -> np.ndarray:

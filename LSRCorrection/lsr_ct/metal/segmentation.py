@@ -19,7 +19,7 @@ from ..tomo.geometry import Grid
 from ..truncation.field import Field, find_field
 from ..volume.stack import Stack
 from ..volume.volume import Volume
-from .masks import METAL_HU, NEIGHBOURS, implant_ends, without_streaks
+from .masks import METAL_HU, NEIGHBOURS, implant_ends, without_glow, without_streaks
 from .streaks import PLAIN_STREAKS, casts_streaks, largest_parts, streak_alignment
 
 ENAMEL_HU = 3000.0  # enamel stays under this, so metal must reach it or the end of the scale
@@ -29,6 +29,7 @@ STRAY_VOXELS = 2
 BONE_HU = 400.0
 DIM_BONE_SHARE, BRIGHT_BONE_SHARE = 0.535, 0.625
 """Bone's 98th percentile over the threshold. Above the first, specks of bone may reach it; above the second, pieces."""
+SPECKLED_BONE_SHARE = 0.7
 SOLID_SHARE = 0.7  # of the threshold, after a blur of 1 mm; the specks of a sharp kernel fall below it
 BEYOND_BONE_HU = 3500.0  # after that blur; only an extended scale shows it
 THICKEST_ENAMEL_MM = 3.0  # half its width
@@ -155,7 +156,7 @@ class MetalFinder:
         if not bright.any():
             return metal, others
         box = _box_around(bright)
-        labels, count = ndimage.label(without_streaks(bright[box]), NEIGHBOURS)
+        labels, count = ndimage.label(without_glow(hu[box], without_streaks(bright[box])), NEIGHBOURS)
 
         def holding(pixels: np.ndarray, share: float = 0) -> np.ndarray:
             """For each label, whether more than this share of its pixels are among these."""
@@ -176,12 +177,14 @@ class MetalFinder:
         is_metal = stands_out & holding(hu[box] >= min(ENAMEL_HU, self._top_hu - CEILING_MARGIN_HU / 3))
         is_metal |= holding(blurred_hu >= BEYOND_BONE_HU)
 
-        others[box] = (is_candidate & ~is_metal)[labels]
+        # Where bone throws up specks everywhere, some of them line up with a rib or a vessel by chance.
+        is_tested = is_candidate & ~is_metal & (is_solid | (bone_share < SPECKLED_BONE_SHARE))
         corner = np.array([box[0].start, box[1].start])
-        for part in largest_parts(others[box]):
+        for part in largest_parts(is_tested[labels]):
             is_metal[labels[tuple(part[0])]] = streak_alignment(hu, part + corner, grid.pixel_mm) >= PLAIN_STREAKS
         metal[box] = (is_candidate & is_metal)[labels]
-        return metal, others & ~metal
+        others[box] = (is_candidate & ~is_metal)[labels]
+        return metal, others
 
     def _with_ends(self, found: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         """New masks for the slices in which an implant ends, too faint for the threshold, and still casts streaks."""

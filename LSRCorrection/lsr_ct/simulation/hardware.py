@@ -263,10 +263,17 @@ class Surgeon:
         return choices[self._random.integers(len(choices))]
 
 
-_ANYWHERE = {Surgeon.small_metal: 1.2, Surgeon.metal_at_the_skin: 0.8, Surgeon.screws: 0.7, Surgeon.plates: 1.0}
-_LIMB = _ANYWHERE | {Surgeon.nail: 2.5, Surgeon.plates: 2.0, Surgeon.fixator: 1.2, Surgeon.wires: 0.4}
-_CHEST = _ANYWHERE | {Surgeon.spinal_hardware: 3.0, Surgeon.wires: 1.0, Surgeon.contrast_agent: 0.6}
-USUAL_IMPLANTS: dict[str, dict[Callable[[Surgeon], list[Part]], float]] = {
+Chances = dict[Callable[[Surgeon], list[Part]], float]
+
+_ANYWHERE: Chances = {
+    Surgeon.small_metal: 1.2,
+    Surgeon.metal_at_the_skin: 0.8,
+    Surgeon.screws: 0.7,
+    Surgeon.plates: 1.0,
+}
+_LIMB: Chances = _ANYWHERE | {Surgeon.nail: 2.5, Surgeon.plates: 2.0, Surgeon.fixator: 1.2, Surgeon.wires: 0.4}
+_CHEST: Chances = _ANYWHERE | {Surgeon.spinal_hardware: 3.0, Surgeon.wires: 1.0, Surgeon.contrast_agent: 0.6}
+USUAL_IMPLANTS: dict[str, Chances] = {
     "head": _ANYWHERE | {Surgeon.dental_work: 1.5},
     "jaw": _ANYWHERE | {Surgeon.dental_work: 18.0, Surgeon.spinal_hardware: 1.0},
     "neck": _ANYWHERE | {Surgeon.spinal_hardware: 3.0},

@@ -162,7 +162,7 @@ class ExampleMaker:
             return torch.from_numpy(found[random.integers(len(found), size=_PLACES)])
 
         return Example(
-            planes=planes[(..., *box)].half().contiguous(),
+            planes=planes[..., box[0], box[1]].half().contiguous(),
             at_metal=places(mask & ~ndimage.binary_erosion(mask)),
             in_tissue=places(tissue),
             at_lesions=places((truth[0] != truth[-1]).numpy()),
@@ -180,7 +180,7 @@ def _draw_centre(parts: Sequence[Part], grid: Grid, patient_mm: float, random: n
 
 
 def _draw_mask(hu: np.ndarray, share: np.ndarray, scale: GreyScale, random: np.random.Generator) -> np.ndarray:
-    """The mask as LSR finds it, or as a user thresholds or draws it."""
+    """A mask with all its glow, which is the hard case; or as a user thresholds or draws it."""
     threshold_hu, source = min(METAL_HU, scale.ceiling_hu - 150), random.random()
     if source < 0.04:
         return ndimage.maximum_filter(share > 0.3, random.choice([1, 3, 5]))

@@ -87,7 +87,8 @@ def train_refiner(
     optimiser = Optimiser(refiner)
     state = refiner.state_dict() | optimiser.state()
     checkpoint, run = work / "refiner-checkpoint.safetensors", dataclasses.asdict(recipe) | {"scans": data}
-    first, history = 0, []
+    first = 0
+    history: list[dict[str, float]] = []
     if checkpoint.exists() and not restart:
         first, history = check_checkpoint(checkpoint, run)
         restore_checkpoint(checkpoint, state)
