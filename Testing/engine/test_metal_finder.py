@@ -80,3 +80,10 @@ def test_the_slice_in_which_an_implant_ends_counts_if_it_is_streaked():
 
 def test_the_real_spine_has_metal_in_64_slices():
     assert finder(shared("real/spine-hardware.nrrd")).slices(range(99)) == list(range(64))
+
+
+@pytest.mark.parametrize(("beside_hu", "widened"), [(-300, True), (-1024, False)])
+def test_the_dim_part_of_light_metal_joins_the_mask_and_glow_does_not(beside_hu, widened):
+    volume = stored(anatomy()[:1])
+    volume.voxels[0, 100:103, 90:99] = [beside_hu] * 2 + [3071] * 4 + [2200] * 3
+    assert finder(volume).mask(0)[100:103, 92:99].mean() == pytest.approx(1 if widened else 4 / 7)

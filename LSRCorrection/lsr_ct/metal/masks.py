@@ -11,6 +11,8 @@ END_HU = 1200.0
 END_SHARE = 0.7  # of its peak there, at which its edge is taken
 EDGE_SHARE = 0.36  # of its peak, at which metal ends on an extended scale
 FAINTEST_PART = 0.25  # of the brightest
+PARTIAL_SHARE, PARTIAL_PIXELS = 0.7, 4  # of the threshold, and from the mask
+BLACK_HU = -990.0
 NEIGHBOURS = np.ones((3, 3), bool)
 THICKEST_STREAK = 2.3  # half its width, in pixels
 THINNEST_CORE = 3.5  # likewise: thinner metal casts no streak that is as bright as itself
@@ -43,6 +45,19 @@ def without_glow(hu: np.ndarray, mask: np.ndarray) -> np.ndarray:
             core = ndimage.binary_fill_holes(part & (values >= EDGE_SHARE * peak))
             solid[box] |= ndimage.binary_dilation(core) & part
     return solid
+
+
+def with_partial_volume(hu: np.ndarray, mask: np.ndarray, threshold_hu: float) -> np.ndarray:
+    """The mask widened to where light metal fills a part of the slice's thickness, and casts streaks from there too.
+
+    What is that bright around dense metal is glow. Dense metal shows by a black streak, or on an extended scale.
+    """
+    light = mask.copy()
+    labels, _ = ndimage.label(ndimage.maximum_filter(mask, 2 * PARTIAL_PIXELS + 1), NEIGHBOURS)
+    dense = (labels > 0) & ((hu < BLACK_HU) | (hu > 2 * threshold_hu))
+    light[np.isin(labels, labels[dense])] = False
+    dim = (hu >= PARTIAL_SHARE * threshold_hu) & (hu < threshold_hu)
+    return mask | ndimage.binary_dilation(light, NEIGHBOURS, PARTIAL_PIXELS, dim)
 
 
 def implant_ends(hu: np.ndarray, mask: np.ndarray, beside: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from ..tomo.geometry import Grid
 from ..truncation.field import Field, find_field
 from ..volume.stack import Stack
 from ..volume.volume import Volume
-from .masks import METAL_HU, NEIGHBOURS, implant_ends, without_glow, without_streaks
+from .masks import METAL_HU, NEIGHBOURS, implant_ends, with_partial_volume, without_glow, without_streaks
 from .streaks import PLAIN_STREAKS, casts_streaks, largest_parts, streak_alignment
 
 ENAMEL_HU = 3000.0  # enamel stays under this, so metal must reach it or the end of the scale
@@ -174,15 +174,17 @@ class MetalFinder:
         elif not stands_out[is_candidate].all():
             depths_mm = ndimage.distance_transform_edt(labels, grid.pixel_mm)
             stands_out |= holding(depths_mm > THICKEST_ENAMEL_MM + pixel_mm / 2)
-        is_metal = stands_out & holding(hu[box] >= min(ENAMEL_HU, self._top_hu - CEILING_MARGIN_HU / 3))
-        is_metal |= holding(blurred_hu >= BEYOND_BONE_HU)
+        reaches_top = holding(hu[box] >= min(ENAMEL_HU, self._top_hu - CEILING_MARGIN_HU / 3))
+        is_metal = stands_out & reaches_top | holding(blurred_hu >= BEYOND_BONE_HU)
 
         # Where bone throws up specks everywhere, some of them line up with a rib or a vessel by chance.
         is_tested = is_candidate & ~is_metal & (is_solid | (bone_share < SPECKLED_BONE_SHARE))
         corner = np.array([box[0].start, box[1].start])
         for part in largest_parts(is_tested[labels]):
             is_metal[labels[tuple(part[0])]] = streak_alignment(hu, part + corner, grid.pixel_mm) >= PLAIN_STREAKS
-        metal[box] = (is_candidate & is_metal)[labels]
+        if (is_candidate & is_metal).any():
+            is_metal |= is_tested & reaches_top
+        metal[box] = with_partial_volume(hu[box], (is_candidate & is_metal)[labels], self.threshold_hu)
         others[box] = (is_candidate & ~is_metal)[labels]
         return metal, others
 
