@@ -22,12 +22,12 @@ while panel.ui.cancelButton.enabled:
     slicer.app.processEvents()
 panel.panel._on_tick()
 panel.ui.surfacesButton.click()
-print(panel.ui.statusLabel.text)
+print([node.GetName() for node in slicer.util.getNodesByClass("vtkMRMLModelNode")])
 """
 
 
 def command(*arguments):
-    return [os.environ["SLICER"], "--no-splash", "--ignore-slicerrc", *map(str, arguments)]
+    return [os.environ["SLICER"], "--no-splash", *map(str, arguments)]
 
 
 def batch(staged, *arguments):
@@ -50,8 +50,8 @@ def test_the_panel_needs_no_main_window(staged, tmp_path):
 
 
 def test_batch_mode_gives_help_and_keeps_its_streams_apart(staged, tmp_path):
-    helped = subprocess.run(batch(staged, "help", "metal"), capture_output=True, text=True, check=True)
-    assert "--threshold" in helped.stdout
+    helped = subprocess.run(batch(staged, "help", "metal"), capture_output=True, text=True)
+    assert (helped.returncode, "--threshold" in helped.stdout) == (0, True), helped.stderr
     failed = subprocess.run(batch(staged, "metal", "lost.nrrd", tmp_path / "out.nrrd"), capture_output=True, text=True)
     assert (failed.returncode, "lost.nrrd" in failed.stderr, "lost.nrrd" in failed.stdout) == (1, True, False)
 

@@ -103,12 +103,17 @@ def test_the_views_keep_the_users_zoom_and_their_own_volumes(user, ct, scene):
     user.look()
     assert sees.shown_views() == ["Red"]
     assert not user.ui.comparisonCheckBox.checked
-    user.click("comparisonCheckBox")
-    scene.RemoveNode(ct)
+
+
+@pytest.mark.parametrize("deleted", ["source", "result"])
+def test_deleting_one_of_the_compared_volumes_leaves_the_other_in_view(user, ct, scene, deleted):
+    result = user.run_quickly()
+    scene.RemoveNode(getattr(user.state, deleted))
     user.look()
-    assert sees.shown_views() == ["Red"]
-    assert user.ui.inputSelector.currentNode() is None
-    assert not user.ui.applyButton.enabled
+    assert sees.layout_node().GetViewArrangement() == sees.USERS_LAYOUT
+    assert sees.volume_in("Red") is (result if deleted == "source" else ct)
+    assert user.ui.inputSelector.currentNode() is (None if deleted == "source" else ct)
+    assert not user.ui.statusLabel.text
 
 
 @pytest.mark.parametrize("way", ["selected", "loaded", "loaded in another module"])
@@ -250,7 +255,7 @@ def test_save_as_dicom_writes_the_derived_series_on_the_scanners_geometry(user, 
         user.click("differenceCheckBox")
         assert np.median(abs(scenes.volume_of(sees.volume_in("Difference")).voxels[0, 54:74, 54:74])) < 150
         user.run("dicomButton")
-    assert str(tmp_path / "LSR DICOM 2") in user.ui.statusLabel.text
+    assert str(tmp_path / "LSR DICOM 2") in user.ui.newsLabel.text
 
     written, original = lsr_ct.read(tmp_path / "LSR DICOM 2"), lsr_ct.read(tmp_path / "series")
     np.testing.assert_array_equal(written.voxels, scenes.volume_of(result).voxels)

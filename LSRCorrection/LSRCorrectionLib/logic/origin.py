@@ -25,12 +25,15 @@ SAME_PLACE_VOXELS = 0.01
 
 
 def volume_of(node: vtkMRMLScalarVolumeNode | None, role: str = "input") -> Volume:
-    """The node as the engine takes it, with what `lsr_ct.read` would have found in its files."""
+    """The node as the engine takes it, with the fields that its DICOM header states. `role` names it in a refusal."""
     volume = Volume(nodes.voxels_of(node, role), nodes.affine_of(node))
-    first = _first_slice(original_of(node))
-    return dataclasses.replace(
-        volume, fields=_stated_fields(volume, first), generated=_earlier_map(node, volume, first)
-    )
+    return dataclasses.replace(volume, fields=_stated_fields(volume, _first_slice(original_of(node))))
+
+
+def marked_volume_of(node: vtkMRMLScalarVolumeNode | None, role: str = "input") -> Volume:
+    """The same with an earlier run's map, for which the node's files may have to be read again."""
+    volume = volume_of(node, role)
+    return dataclasses.replace(volume, generated=_earlier_map(node, volume))
 
 
 def original_of(node: vtkMRMLScalarVolumeNode) -> vtkMRMLScalarVolumeNode:
@@ -64,9 +67,10 @@ def _stated_fields(volume: Volume, first: StoredVolume | None) -> StatedFields |
     return first.fields if np.allclose(in_plane, np.eye(2, 3), atol=SAME_PLACE_VOXELS) else None
 
 
-def _earlier_map(node: vtkMRMLScalarVolumeNode, volume: Volume, first: StoredVolume | None) -> np.ndarray | None:
+def _earlier_map(node: vtkMRMLScalarVolumeNode, volume: Volume) -> np.ndarray | None:
     if text := node.GetAttribute(MAP_ATTRIBUTE):
         return unpack_map(text.encode(), volume, Path(node.GetName()))
+    first = _first_slice(node)
     if first is not None and "LSR" in str(first.frames[0].get("DerivationDescription")):
         files: list[str] | Path | None = dicom_files(node)
     else:

@@ -62,7 +62,7 @@ class Correction(Run):
         mask: np.ndarray | None = None,
         reference: vtkMRMLScalarVolumeNode | None = None,
     ) -> None:
-        volume = origin.volume_of(source)
+        volume = origin.marked_volume_of(source)
         check_volumes(source, target, reference)
         if not nodes.in_scene(source):
             raise LsrError("The input volume is not in the scene. Add it to the scene first.")
@@ -106,7 +106,7 @@ class DicomExport(Run):
     """A result as the derived series that the `lsr` command writes."""
 
     def __init__(self, result: vtkMRMLScalarVolumeNode, folder: str | os.PathLike[str]) -> None:
-        corrected, record = origin.volume_of(result, "result"), output.record_of(result)
+        corrected, record = origin.marked_volume_of(result, "result"), output.record_of(result)
         original = origin.original_of(result)
         if record is None or original is result or not (files := origin.dicom_files(original)):
             raise LsrError(
@@ -166,7 +166,7 @@ def check_volumes(
 
 def _as_it_lies_over(reference: vtkMRMLScalarVolumeNode, source: vtkMRMLScalarVolumeNode) -> Volume:
     """The reference in the input's coordinates, so that the user's own rigid alignment is the registration's start."""
-    volume, motion = origin.volume_of(reference, "reference"), vtk.vtkGeneralTransform()
+    volume, motion = origin.marked_volume_of(reference, "reference"), vtk.vtkGeneralTransform()
     transforms = slicer.vtkMRMLTransformNode
     transforms.GetTransformBetweenNodes(reference.GetParentTransformNode(), source.GetParentTransformNode(), motion)
     if not transforms.IsGeneralTransformLinear(motion, linear := vtk.vtkTransform()):

@@ -76,7 +76,7 @@ class Panel(slicer.util.VTKObservationMixin):
     def _let_go(self) -> None:
         self._preview.clear()
         self._watch, self._examination = Watch(), Examination()
-        self._results.show(State(), None)
+        self._results.show(self._load()[0], None)
 
     # The state, and what follows from it
 
@@ -104,7 +104,9 @@ class Panel(slicer.util.VTKObservationMixin):
     def _select(self, state: State, source: vtkMRMLScalarVolumeNode | None) -> None:
         """Turn to another scan, and leave nothing of the last one on the screen."""
         self._preview.clear()
-        put_away(state.result if state.result is not source else None)
+        for volume in (state.source, state.result):
+            if volume is not source:
+                put_away(volume)
         self._controls.forget_typed()
         self._runner.say("")
         self._store(state.for_source(source))
@@ -198,7 +200,8 @@ class Panel(slicer.util.VTKObservationMixin):
             self._update_preview(state)
             return
         if ended:
-            slicer.util.showStatusMessage(_("LSR Correction: {news}").format(news=self._ui.statusLabel.text))
+            news = self._ui.newsLabel.text or self._ui.statusLabel.text
+            slicer.util.showStatusMessage(_("LSR Correction: {news}").format(news=news))
         if self._runner.run is None:
             self._timer.stop()
 
@@ -270,6 +273,9 @@ class Panel(slicer.util.VTKObservationMixin):
         if scene.IsClosing() or not node.IsA("vtkMRMLDisplayableNode") or node.GetHideFromEditors():
             return
         state = self._load()[0]
+        if node is state.result and state.source:  # or the user's views would turn black
+            views.show_in_place_of(state.source, [node])
+            put_away(node)
         if leaving := [name for name in ROLES if getattr(state, name) is node]:
             state = state.for_source(None) if "source" in leaving else state.changed(**dict.fromkeys(leaving))
             self._store(state)

@@ -48,7 +48,10 @@ class Results:
         outlines = segments.segment_ids(result and result.GetNodeReference(output.REGION_ROLE))
         ui.legendLabel.text = words.legend(outlines)
         ui.outlineGroup.visible = bool(ui.legendLabel.text)
-        if self._watch.changed("result", result):
+        if self._watch.changed("news", result) or not self._runner.idle:
+            ui.newsLabel.text = ""
+        ui.newsLabel.visible = bool(ui.newsLabel.text)
+        if self._watch.changed("result", result, scan):
             ui.dicomButton.enabled = bool(result and origin.dicom_files(origin.original_of(result)))
 
     def _set_window(self, width_hu: float, level_hu: float) -> None:
@@ -69,11 +72,11 @@ class Results:
             volume.GetDisplayNode().SetWindowLevel(width, level)
 
     def _make_surfaces(self) -> None:
+        self._runner.say("")
         with self._runner.failure_shown(), slicer.util.WaitCursor():
             models = surfaces.make_surfaces(self._state.result, self._state.bone_hu)
             views.look_at(models[0])
-            made = _("Made {names}. To export one, right-click it in the Data module and choose Export to file.")
-            self._runner.say(made.format(names=_(" and ").join(f'"{model.GetName()}"' for model in models)))
+            self._ui.newsLabel.text = _("To export a surface, right-click it in the Data module: Export to file.")
             self._on_surfaces()
 
     def _save_dicom(self) -> None:
@@ -83,4 +86,4 @@ class Results:
         names = (f"{EXPORT_FOLDER} {number}" if number > 1 else EXPORT_FOLDER for number in itertools.count(1))
         folder = next(Path(place, name) for name in names if not Path(place, name).exists())
         saved = _("Saved as DICOM in {folder}. It names the patient, as the scan does.").format(folder=folder)
-        self._runner.start(lambda: DicomExport(result, folder), lambda nothing: self._runner.say(saved))
+        self._runner.start(lambda: DicomExport(result, folder), lambda nothing: self._ui.newsLabel.setText(saved))

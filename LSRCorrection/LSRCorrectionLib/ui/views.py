@@ -135,12 +135,12 @@ def show_whole(volume: vtkMRMLScalarVolumeNode) -> None:
             view.SnapSliceOffsetToIJK()
 
 
-def show_in_place_of(result: vtkMRMLScalarVolumeNode, replaced: list[vtkMRMLScalarVolumeNode]) -> None:
-    """Let the user's own views show a result wherever they show one of these, at the same slice and zoom."""
+def show_in_place_of(volume: vtkMRMLScalarVolumeNode, replaced: list[vtkMRMLScalarVolumeNode]) -> None:
+    """Let the user's own views show a volume wherever they show one of these, at the same slice and zoom."""
     for view in all_views():
         if view.GetSliceNode().GetLayoutName() not in OWN_VIEWS and volume_in(view) in replaced:
             offset, fitted = view.GetSliceOffset(), _zoom(view) is None
-            view.GetSliceCompositeNode().SetBackgroundVolumeID(result.GetID())
+            view.GetSliceCompositeNode().SetBackgroundVolumeID(volume.GetID())
             if fitted:
                 view.FitSliceToBackground()
                 view.SetSliceOffset(offset)

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import logging
-import os
 import types
 from pathlib import Path
 from xml.etree import ElementTree
@@ -22,8 +21,7 @@ PANEL_PIXELS = 425, 375  # what a 1366 x 730 window leaves to a module
 
 def start(temporary, complain):
     """Start the application for good. `complain` receives what Slicer would log as a warning or an error."""
-    os.environ["QT_QPA_PLATFORM"] = "offscreen"
-    QtWidgets.QApplication.instance() or QtWidgets.QApplication([])
+    QtWidgets.QApplication.instance() or QtWidgets.QApplication(["Slicer", "-platform", "offscreen"])
     _provide_qt()
     slicer.app = Application(core.new_scene(temporary), complain)
     slicer.qSlicerSingletonViewFactory = lambda: types.SimpleNamespace(setTagName=str, setWidget=unwrap)
