@@ -73,6 +73,7 @@ def test_a_swallowed_geometry_flag_is_explained(batch):
     assert "Write `--scan-geometry FILE`" in printed
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in launcher is a shell script")
 def test_exits_when_the_worker_cannot_start(batch, tmp_path):
     (tmp_path / "Slicer bin" / "PythonSlicer").write_bytes(b"\0")
     assert batch("--version")[0] == 1

@@ -134,6 +134,15 @@ def test_the_next_scan_is_shown_without_anything_of_the_last(user, ct, way):
     assert not (user.ui.statusLabel.text or user.ui.surfacesButton.visible or sees.shows(region, "Generated", "Red"))
 
 
+def test_the_outcome_names_no_option_of_the_command(user):
+    user.load(scenes.sample(truncation=True))
+    user.click("truncationCheckBox")
+    user.click("metalCheckBox")
+    user.run_quickly()
+    assert "Metal is in the way" in user.ui.statusLabel.text
+    assert "--" not in user.ui.statusLabel.text
+
+
 def test_a_second_run_replaces_only_what_lsr_made(user, ct, scene, tmp_path):
     user.choose("outputSelector", scene.AddNewNodeByClass("vtkMRMLScalarVolumeNode", "Output"))
     output = user.run_quickly()
@@ -220,7 +229,9 @@ def test_the_surfaces_are_closed_and_lie_where_the_bone_and_the_implant_are(logi
     result = logic.correctMetal(source, method="linear")
     logic.makeSurfaces(result, boneHU=350)
     bone, implant = logic.makeSurfaces(result)
-    assert scenes.names() == ["CT", "CT LSR", bone.GetName(), "CT LSR generated", "CT LSR implant", implant.GetName()]
+    made = "", " bone", " generated", " implant", " implant surface"
+    assert scenes.names() == ["CT", *(f"CT LSR{suffix}" for suffix in made)]
+    assert "generated" not in result.GetAttribute("LSR.Summary")
     metal = scenes.segment(result.GetNodeReference("LSR.Implant"), "Implant", result)
     for model, mask in ((bone, (scenes.volume_of(result).voxels >= 250) & ~metal), (implant, metal)):
         mesh, edges = model.GetPolyData(), vtk.vtkFeatureEdges()

@@ -118,7 +118,7 @@ class Panel(slicer.util.VTKObservationMixin):
         """Take the scan that the user has just loaded. A result, or a volume that was there all along, is no such."""
         volumes = [node for node in nodes.listed(nodes.SCALAR_VOLUME) if node.GetImageData()]
         known, self._known_volumes = self._known_volumes, volumes
-        if known is None and state.source:  # the scene came with its scan
+        if not self._runner.idle or (known is None and state.source):  # a scan is at work, or came with the scene
             return
         new = [node for node in volumes if node not in (known or ()) and not node.GetAttribute(output.RECORD_ATTRIBUTE)]
         shown = views.background()
@@ -131,9 +131,8 @@ class Panel(slicer.util.VTKObservationMixin):
         state, problem = self._load()
         if problem:
             return
-        if self._runner.idle:
-            self._follow_new_volume(state)
-            state = self._load()[0]
+        self._follow_new_volume(state)
+        state = self._load()[0]
         self._examination.update(state, hurry)
         if self._tasks_are_open and (findings := self._examination.findings):
             # A scan with metal is often cut on purpose, so anatomy is generated for it only if the user asks.

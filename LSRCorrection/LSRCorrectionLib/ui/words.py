@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from lsr_ct.errors import DeviceError, LsrError, NextSteps, NotHounsfieldError, OutputExistsError, worded
@@ -11,6 +12,8 @@ from slicer.i18n import tr as _
 
 from ..logic import output, packages, segments
 from ..logic.scan import Findings, Scan
+
+_FOR_THE_COMMAND = re.compile(r" \(--[\w-]+ on the command line\)")
 
 
 def problem(error: LsrError) -> str:
@@ -49,7 +52,7 @@ def outcome(result: vtkMRMLScalarVolumeNode) -> str:
     """What the run did. The warning on generated anatomy comes first, where no length of notes can push it away."""
     warning = result.GetAttribute(output.STATEMENT_ATTRIBUTE) or ""
     summary = result.GetAttribute("LSR.Summary") or ""
-    return f"{warning} {summary.removesuffix(warning)}".strip()
+    return _FOR_THE_COMMAND.sub("", f"{warning} {summary.removesuffix(warning)}".strip())
 
 
 def legend(segment_ids: Sequence[str]) -> str:
