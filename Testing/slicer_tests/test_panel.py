@@ -225,7 +225,7 @@ def test_only_methods_that_differ_are_offered_and_a_classical_one_stays_classica
     user.click("truncationCheckBox")
     assert len(user.offered("methodComboBox")) == 3
     user.click("metalCheckBox")
-    assert user.offered("methodComboBox") == ["LSR (learned prior)", "Classical (nothing learned)"]
+    assert user.offered("methodComboBox") == ["LSR (learned prior)", "Classical (generates nothing)"]
     assert user.state.settings.method == "water-cylinder"
     assert not user.ui.modelPathEdit.enabled
     user.click("truncationCheckBox")

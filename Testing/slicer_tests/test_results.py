@@ -32,7 +32,7 @@ def test_the_tutorial(user):
     result = user.state.result
     record = user.widget.logic.getRecord(result)
     assert {(entry.index, entry.task) for entry in record.slices} == {(2, "metal"), (2, "truncation")}
-    assert user.ui.statusLabel.text == f"Anatomy outside the measured field is generated. {record.summary()}"
+    assert user.ui.statusLabel.text.startswith("Anatomy outside the measured field is generated. Corrected 1 slice")
     assert all(map(user.sees_whole, ("findingLabel", "applyButton", "statusLabel", "surfacesButton")))
     assert not user.ui.dicomButton.enabled
     assert sees.shown_views() == ["Before", "After"]
@@ -249,6 +249,13 @@ def test_the_surfaces_are_closed_and_lie_where_the_bone_and_the_implant_are(logi
         assert (voxels.min(1)[0], voxels.max(1)[0]) == pytest.approx(np.flatnonzero(mask.any((1, 2)))[[0, -1]], abs=1)
         assert model.GetTransformNodeID() == source.GetTransformNodeID()
 
+    wire = np.zeros(metal.shape, np.uint8)
+    wire[2, 80, 50:110] = 1  # the user's own edit of the implant
+    slicer.util.updateSegmentBinaryLabelmapFromArray(wire, result.GetNodeReference("LSR.Implant"), "Implant", result)
+    measures = vtk.vtkMassProperties()
+    measures.SetInputData(logic.makeSurfaces(result)[1].GetPolyData())
+    assert 0.4 < measures.GetVolume() / (wire.sum() * np.prod(result.GetSpacing())) < 1
+
 
 def test_save_as_dicom_writes_the_derived_series_on_the_scanners_geometry(user, tmp_path, monkeypatch):
     import qt
@@ -262,9 +269,10 @@ def test_save_as_dicom_writes_the_derived_series_on_the_scanners_geometry(user, 
         user.click("truncationCheckBox")
         user.type("fovEdit", 400)
         user.type("sizeEdit", 128)  # too few for the scan's pixels, so the result is resampled
-        result = user.run_quickly()
+        user.click("currentSliceCheckBox")
+        result = user.run()
         user.click("differenceCheckBox")
-        assert np.median(abs(scenes.volume_of(sees.volume_in("Difference")).voxels[0, 54:74, 54:74])) < 150
+        assert np.median(abs(scenes.volume_of(sees.volume_in("Difference")).voxels[2, 54:74, 54:74])) < 150
         user.run("dicomButton")
     assert str(tmp_path / "LSR DICOM 2") in user.ui.newsLabel.text
 

@@ -20,7 +20,7 @@ BONE_HU = 250.0  # above soft tissue with its noise, and below most of the corte
 BONE_COLOUR = (0.95, 0.89, 0.76)
 BONE_OPACITY = 0.6  # so that an implant shows through
 SMALLEST_BONE_MM3 = 50.0  # smaller parts are noise or calcified specks
-SMOOTHING_PASS_BAND = 0.1  # of the windowed sinc filter, which takes out the voxels' steps without shrinking
+SMOOTHING_PASS_BAND = 0.5  # of the windowed sinc filter; at its usual 0.1, a wire one voxel thick all but vanishes
 
 
 def make_surfaces(result: vtkMRMLScalarVolumeNode, bone_hu: float = BONE_HU) -> list[vtkMRMLModelNode]:
@@ -73,7 +73,9 @@ def _surface(values: np.ndarray, level: float, mask: np.ndarray, to_ras: np.ndar
     box, to_ras = nodes.cropped(mask, to_ras, margin=1)
     image = vtk.vtkImageData()
     excess = values[box] - np.float32(level)
-    nodes.fill_image(image, np.pad(excess, 1, constant_values=-excess.max()))
+    padded = -abs(np.pad(excess, 1, mode="edge"))  # puts the surface half a voxel beyond the volume's last
+    padded[1:-1, 1:-1, 1:-1] = excess
+    nodes.fill_image(image, padded)
     contour = vtk.vtkFlyingEdges3D()
     contour.SetInputData(image)
     contour.SetValue(0, 0)

@@ -152,11 +152,12 @@ def look_at(model: vtkMRMLModelNode) -> None:
         bounds = [0.0] * 6
         model.GetRASBounds(bounds)
         low, high = np.reshape(bounds, (3, 2)).T
-        distance_mm = np.linalg.norm(high - low) / 2 / np.sin(np.radians(camera.GetViewAngle() / 2))
+        radius_mm = max(high - low) / 2
+        distance_mm = radius_mm / np.tan(np.radians(camera.GetViewAngle() / 2))
         camera.SetFocalPoint(*(low + high) / 2)
         camera.SetPosition(*(low + high) / 2 + distance_mm * np.array(TOWARD_THE_CAMERA))
         camera.SetViewUp(0, 0, 1)
-        camera.SetParallelScale(np.linalg.norm(high - low) / 2)
+        camera.SetParallelScale(radius_mm)
         camera.ResetClippingRange()
 
 

@@ -102,7 +102,7 @@ def choice(name: str, value: str) -> str:
             "lsr": _("LSR (learned prior)"),
             "nmar": _("NMAR (nothing learned)"),
             "linear": _("Linear interpolation (nothing learned)"),
-            "water-cylinder": _("Classical (nothing learned)"),
+            "water-cylinder": _("Classical (generates nothing)"),
         },
         "inside": {
             "auto": _("Remove cupping if there is any"),
