@@ -31,6 +31,7 @@ NMAR_MOST_LOST = 0.4
 FAINT_ARTIFACT_HU, PLAIN_ARTIFACT_HU = 12.0, 45.0
 """Of `_artifact_hu`. Below the second a correction may add as much error as it removes, unless streaks are seen."""
 MOST_REPLACED = 0.99  # in the map of generated rays, 100% stands for anatomy outside the field
+DENSE_LOGIT = 1.0  # training counts an implant's core three times, which raises the logit by about this
 DIMMEST_IMPLANT = 2.5  # relative to water
 REFINER_MARGIN = 24  # pixels around the patient; farther out there is only air and couch
 _CELL = 8
@@ -107,7 +108,7 @@ class MetalCorrector:
                 box = (slice(row, row + 1), *_patient_box(estimates.prior[row], slices.mask[row]))
                 pixel_mm = tissue.new_tensor([float(np.mean(self._grid.pixel_mm))])
                 tissue[box], dense = self._refiner(Estimates(*(plane[box] for plane in estimates)), pixel_mm)
-                kept[box] = dense > 0
+                kept[box] = dense > DENSE_LOGIT
                 records.append(record)
                 artifact_hu = _artifact_hu(estimates, tissue, kept, row, self._grid)
                 faint = artifact_hu < PLAIN_ARTIFACT_HU and not self._obey
