@@ -32,7 +32,8 @@ RIM_MM = 5.0  # of the field's edge, which is not compared
 PAST_END_MM = 5.0  # the reference's last slice stands for this much beyond it
 WIDEST_MM = 900.0
 SEAM_MM, LARGEST_SEAM = 10.0, 0.1  # a larger difference at the edge is anatomy, and not a level
-LEAST_MATCH = 0.7
+DETAIL_MM = 6.0  # any two patients agree in what is coarser
+LEAST_MATCH = 0.6  # scans of one patient gave 0.75 or more, and scans of two at most 0.5
 
 
 def reference_stack(reference: Volume, settings: Settings) -> Stack:
@@ -159,18 +160,11 @@ class Reference:
             heights += torch.linalg.solve(weighted @ jacobian + ridge, weighted @ residual - ridge @ heights)
         self._bends[index] = heights.view(2, rows.shape[1], -1)
 
-        # Any two patients agree on where air ends, so only what lies within both counts.
         moved, bend = bent()
-        solid = (used & (fixed[0] > 0.6) & (moved[0] > 0.6)).cpu().numpy()
-        solid = ndimage.binary_erosion(solid)
-        ours, theirs = (detail(x[0].cpu().numpy(), solid, PIXEL_MM) for x in (fixed, moved))
-        return [
-            (ours * theirs).sum(),
-            (ours**2).sum(),
-            (theirs**2).sum(),
-            bend.abs().cpu().numpy()[solid].sum(),
-            solid.sum(),
-        ]
+        patient = (used & (blur(fixed, DETAIL_MM / PIXEL_MM)[0] > 0.08)).cpu().numpy()
+        ours, theirs = (detail(x[0].cpu().numpy(), patient, DETAIL_MM / PIXEL_MM) for x in (fixed, moved))
+        bend_mm = bend.abs().cpu().numpy()[patient]
+        return [(ours * theirs).sum(), (ours**2).sum(), (theirs**2).sum(), bend_mm.sum(), bend_mm.size]
 
     def _bent_points(self, index: int, grid: Grid, shift: complex = 0) -> np.ndarray:
         rows, columns = self._gaussians(grid, shift)

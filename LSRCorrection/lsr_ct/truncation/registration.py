@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage, signal
-from scipy.spatial.transform import Rotation
 
 from ..tomo.geometry import Grid, centred
 from ..volume.stack import Stack
@@ -77,10 +76,10 @@ def contrast(density: np.ndarray) -> np.ndarray:
     return density.clip(0, 1.5) + density.clip(0.85, 1.35) - 0.85
 
 
-def detail(images: np.ndarray, known: np.ndarray, pixel_mm: float) -> np.ndarray:
-    """The known pixels of `[..., row, column]` less their local mean."""
+def detail(images: np.ndarray, known: np.ndarray, sigma: float) -> np.ndarray:
+    """The known pixels of `[..., row, column]` less their Gaussian mean over `sigma` pixels."""
     total, weight = (
-        ndimage.gaussian_filter(x.astype(np.float32), SHADING_MM / pixel_mm, axes=(-2, -1), truncate=2.5)
+        ndimage.gaussian_filter(x.astype(np.float32), sigma, axes=(-2, -1), truncate=2.5)
         for x in (images * known, known)
     )
     return (images - total / weight.clip(1e-3)) * known
@@ -105,9 +104,8 @@ def register(scan: Slices, known: Slices, reference: Slices) -> np.ndarray:
     roll_deg, offset = _best_shift(fixed, mask, moving, covered)
     motion = sitk.Euler3DTransform(middle, 0, 0, np.radians(roll_deg), moving_corner - corner + offset[::-1] * VOXEL_MM)
     _refine(motion, _image(fixed, corner), _image(mask.astype(np.uint8), corner), _image(moving, moving_corner))
-    turn = Rotation.from_matrix(np.reshape(motion.GetMatrix(), (3, 3))).as_matrix()
     matrix = np.eye(4)
-    matrix[:3, :3] = axes.T @ turn @ axes
+    matrix[:3, :3] = axes.T @ np.reshape(motion.GetMatrix(), (3, 3)) @ axes
     matrix[:3, 3] = axes.T @ motion.TransformPoint((0.0, 0.0, 0.0))
     return matrix
 
@@ -125,8 +123,8 @@ def _best_shift(
     def correlate(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return signal.fftconvolve(a, b[::-1, ::-1, ::-1])
 
-    moving = thinned(detail(moving, np.ones_like(covered), VOXEL_MM) * covered)
-    fixed, weight = detail(fixed, mask, VOXEL_MM), thinned(mask)
+    moving = thinned(detail(moving, np.ones_like(covered), SHADING_MM / VOXEL_MM) * covered)
+    fixed, weight = detail(fixed, mask, SHADING_MM / VOXEL_MM), thinned(mask)
     # The reference counts as air beside its slices, and as unknown past their ends.
     layers = thinned(covered).max((1, 2))[:, None, None]
     overlap = correlate(layers, weight.sum((1, 2), keepdims=True))
