@@ -96,6 +96,11 @@ class SkinNetwork(nn.Module):
         return 0.1 * radius_mm * distance, 0.03 * radius_mm * log_error.clamp(-4, 4).exp()
 
 
+def air_depth_mm(samples: Tensor, edge_mm: Tensor) -> Tensor:
+    """How far each spoke runs through air from its first sample inward."""
+    return unbroken_mm(1 - (samples / FAT).clamp(0, 1), sample_radii(edge_mm))
+
+
 def load_skin(device: torch.device) -> SkinNetwork:
     network = SkinNetwork()
     network.load_state_dict(load_file(BUNDLED_SKIN))
@@ -106,7 +111,7 @@ def _inputs(samples: Tensor, edge_mm: Tensor, radius_mm: Tensor) -> Tensor:
     """Three windows (air to water, fat to muscle, bone), the depth of the skin that is seen, and the spoke's place."""
     solid = samples.clamp(0, 1)
     windows = 2 * solid - 1, torch.tanh(10 * (samples - 0.97)) * solid, 3 * (samples - 1.12).clamp(0, 0.7)
-    air_depth = unbroken_mm(1 - (samples / FAT).clamp(0, 1), sample_radii(edge_mm)) / radius_mm
+    air_depth = air_depth_mm(samples, edge_mm) / radius_mm
     angles = spoke_angles(device=samples.device).expand_as(edge_mm)
     size = (radius_mm / TYPICAL_RADIUS_MM).log().expand_as(edge_mm)
     scalars = 4 * air_depth, 3 * torch.tanh(10 * air_depth), 2 * angles.cos(), 2 * angles.sin(), 3 * size

@@ -31,6 +31,7 @@ class Sheet:
     Attributes:
         leaves: The last place seen.
         heading: +1 if it leaves toward the right, -1 toward the left.
+        seen_mm: How much of it the field shows. It is continued no farther than that.
         pixels: Rows and columns of its last stretch in the scan.
         profile: Its density at `offsets_mm` below its middle.
     """
@@ -38,6 +39,7 @@ class Sheet:
     curve: np.ndarray
     leaves: complex
     heading: int
+    seen_mm: float
     pixels: tuple[np.ndarray, np.ndarray]
     offsets_mm: np.ndarray
     profile: np.ndarray
@@ -105,7 +107,7 @@ class Couch:
         for heading, end in ((-1, seed[seed.real.argmin()]), (1, seed[seed.real.argmax()])):
             ahead_mm = heading * (self._at.real - end.real)
             last = along & (ahead_mm <= 0) & (ahead_mm > -SEED_BAND_MM)
-            runs_on = (along & (ahead_mm > SEED_BAND_MM / 2) & (ahead_mm < SEED_BAND_MM)).any()
+            runs_on = (along & (ahead_mm > SEED_BAND_MM / 2) & (ahead_mm < SEED_BAND_MM) & whole).any()
             slope = (curve[1] + 2 * curve[2] * end.real) / (1 - 2 * curve[2] * end.imag)
             if runs_on or abs(slope) > STEEPEST or (self._thin[last] > FAINTEST / 2).mean() < 0.8:
                 continue
@@ -120,7 +122,7 @@ class Couch:
             weights = np.exp(-(((below_mm[stretch] - offsets_mm[:, None]) / (0.4 * self._pixel_mm[0])) ** 2))
             profile = weights @ self._thin[stretch] / (weights.sum(1) + 1e-6)
             rows, columns = np.nonzero(last)
-            sheets.append(Sheet(curve, end, heading, (rows, columns), offsets_mm, profile))
+            sheets.append(Sheet(curve, end, heading, float(np.ptp(on.real)), (rows, columns), offsets_mm, profile))
         return sheets
 
     def present(self, image: np.ndarray) -> list[bool]:
@@ -140,6 +142,7 @@ class Couch:
             where = (sheet.heading * (at.real - sheet.leaves.real) > 0) & (sheet.heading * (end_mm - at.real) > 0)
             where &= at.imag > sheet.leaves.imag - STEEPEST * abs(at.real - sheet.leaves.real) - THICKEST_MM
             where &= at.imag < sheet.leaves.imag + STEEPEST * abs(at.real - sheet.leaves.real) + THICKEST_MM
+            where &= abs(at.real - sheet.leaves.real) < sheet.seen_mm
             for upper in self.sheets[:number]:  # a shell ends where it meets the one above it
                 where &= _below_mm(upper.curve, at) > -THICKEST_MM / 2
             drawn.append(np.interp(_below_mm(sheet.curve, at), sheet.offsets_mm, sheet.profile, 0, 0) * where)

@@ -12,26 +12,32 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..pipelines.run import Run
-from ..prior.skin import SPOKES, load_skin, sample_radii, spoke_angles
+from ..prior.skin import MARGIN_MM, SPOKES, air_depth_mm, load_skin, sample_radii, spoke_angles
 from ..tomo.geometry import Grid
 from .couch import Couch
 from .extension import Extension
 from .field import LEAST_CUT_MM
 from .outpainting import Outpainter
 from .scan import CutScan, places, sample
+from .symmetry import midline, symmetrised
 
 FINE_SPOKES = 4 * SPOKES
 STEP_MM = 2.0  # along a spoke; the prior resolves no more
 RESOLUTION_MM = 0.9  # the blur that gives a slice the look of the network's 2 mm training slices
 SOLID = 0.5
-SUBCUTANEOUS = 0.92  # fat and skin together
+SUBCUTANEOUS = 0.92
+DERMIS, DERMIS_MM = 0.08, 5.0  # how much denser than that the skin reads, and the depth at which this has faded
 SUBCUTANEOUS_MM = 3.0, 7.0  # down to the first depth all is subcutaneous, and from the second on all is the prior's
 SEAM_MM = 5.0  # the scan's difference from the prior at the edge fades over this distance
 STEEPEST, SHALLOWEST = 3.0, 0.1  # how the skin may leave the edge, in mm outward for each mm along it
 THINNEST_MM = 1.5  # of tissue beyond a cut
 # The prior's skin counts half where the network expects to err by this much. Only the prior can read the mass outside
 # from the cupping.
-EVEN_ERROR_MM, CUPPED_EVEN_ERROR_MM = 7.0, 3.0
+EVEN_ERROR_MM, CUPPED_EVEN_ERROR_MM = 6.0, 3.0
+SURROUNDING = 0.3  # of the field's radius; a patient who leaves air nearer its middle is no one outline around it
+DEEPEST_MM = 15.0  # the network does not place skin that lies farther inside the field
+SEEN_ERROR_MM, DEEP_ERROR_MM = 0.7, 3.0  # of skin that the field shows; deep down, couch and clothing are in the way
+MIDLINE_BLUR_MM = 2.5
 PRIOR_REACH = 2.5  # in expected errors: how far from the network's skin the prior's may lie
 
 
@@ -57,11 +63,23 @@ class Outliner:
         beyond_mm, error_mm = ((straight + mirrored.flip(0)) / 2 for straight, mirrored in both)
         skin_mm = edge_mm + beyond_mm
         priors_mm = self._priors_skin_mm(index, skin_mm, PRIOR_REACH * error_mm)
-        skin_mm = torch.lerp(skin_mm, priors_mm, (beyond_mm > 0) * error_mm / (error_mm + self._even_mm))
+        skin_mm = torch.lerp(skin_mm, priors_mm, (beyond_mm > 0) * error_mm**2 / (error_mm**2 + self._even_mm**2))
+        seen_mm = edge_mm - MARGIN_MM - air_depth_mm(samples, edge_mm)
+        if (seen_mm > SURROUNDING * edge_mm)[beyond_mm < 0].all() and (line := self._midline(index, unbiased, edge_mm)):
+            deep, angles = beyond_mm < -DEEPEST_MM, spoke_angles(device=edge_mm.device)
+            errors_mm = torch.where(beyond_mm > 0, error_mm, torch.where(deep, DEEP_ERROR_MM, SEEN_ERROR_MM))
+            evened_mm = symmetrised(torch.where(deep, seen_mm, skin_mm), errors_mm, angles, line)
+            skin_mm = torch.where(deep, skin_mm, evened_mm)
         self._skins[index] = torch.stack([skin_mm, torch.ones_like(skin_mm)]) / (error_mm + 1)
         self._errors_mm += error_mm[beyond_mm > 0].tolist()
         last_mm = scan.edge_mm(index, self._fine) - max(grid.pixel_mm)
         self._edge_values[index] = sample(smooth, grid, scan.origin + self._fine * last_mm)
+
+    def _midline(self, index: int, unbiased: Tensor, edge_mm: Tensor) -> tuple[Tensor, Tensor] | None:
+        scan, turn = self._scan, complex(np.exp(1j * self._scan.stack.roll))
+        image = scan.edge(index).smoothed(unbiased.clamp(0, 1.4), MIDLINE_BLUR_MM)
+        radius_mm = float(edge_mm.min()) - 2 * MIDLINE_BLUR_MM
+        return midline(lambda at: sample(image, scan.stack.grid, scan.origin + at * turn), radius_mm, image.device)
 
     @property
     def error_mm(self) -> float:
@@ -118,7 +136,8 @@ class Outliner:
         seam = self._edge_values[index].clamp(max=2.5)[:, None] - at_edge
         values = (values + seam * torch.exp(-past_mm.clamp(min=0) / SEAM_MM)).clamp(min=0)
         deep = ((depth_mm - SUBCUTANEOUS_MM[0]) / (SUBCUTANEOUS_MM[1] - SUBCUTANEOUS_MM[0])).clamp(0, 1)
-        values = SUBCUTANEOUS + deep * (values - SUBCUTANEOUS)
+        dermis = DERMIS * (1.5 * (1 - depth_mm / DERMIS_MM)).clamp(0, 1)
+        values = SUBCUTANEOUS + dermis + deep * (values - SUBCUTANEOUS)
 
         # The skin's own depth is interpolated, and not its image, so that it is one pixel sharp on any grid.
         slope = (skin_mm.roll(-1) - skin_mm.roll(1)) / (skin_mm * 4 * torch.pi / FINE_SPOKES)

@@ -70,10 +70,6 @@ class FieldEdge:
             self._weights[sigma] = blur(self.known, sigma).clamp(min=1e-3)
         return blur(scan * self.known, sigma) / self._weights[sigma]
 
-    def feathered(self, scan: Tensor) -> Tensor:
-        """The scan continued a few pixels past the edge, so that no filter mistakes the edge for a streak."""
-        return torch.where(self.known, scan, _nearby(scan.clamp(max=2), self.known))
-
 
 def _floor(scan: Tensor) -> Tensor:
     return scan.amin((1, 2), keepdim=True).clamp(max=0)
