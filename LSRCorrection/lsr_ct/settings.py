@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -146,7 +146,7 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
         if isinstance(value, str | os.PathLike):
             return os.fspath(value)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if not abs(value) < 1e300:
+        if not -1e300 < cast(float, value) < 1e300:
             raise LsrError(f"The setting {name} is infinite or not a number. Give a finite value.")
         if kind is float or value == math.floor(value):
             return kind(value)

@@ -8,8 +8,6 @@ import time
 import traceback
 from pathlib import Path
 
-import slicer
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 

@@ -89,4 +89,4 @@ class Plan:
     def settings_for(self, method: str) -> Settings:
         if method == "lsr-paper":
             return dataclasses.replace(self.settings, method="lsr", recipe="paper")
-        return dataclasses.replace(self.settings, method=method, recipe="default")
+        return dataclasses.replace(self.settings, method=method, recipe="default")  # type: ignore[arg-type]

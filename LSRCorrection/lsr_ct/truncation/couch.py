@@ -79,8 +79,8 @@ class Couch:
         solid_below = np.maximum.accumulate(around[::-1] > 0.6)[::-1]
         crest &= (self._thin > FAINTEST) & (around < 0.15) & ~solid_below & (depth_mm > THICKEST_MM / 2)
         self._crest = crest & (at.imag > 0)
-        seeds, count = ndimage.label(self._crest & (depth_mm < SEED_BAND_MM), np.ones((3, 3)))
-        long = np.flatnonzero(np.bincount(seeds.ravel())[1:] * grid.pixel_mm[1] > SHORTEST_SEED_MM) + 1 if count else []
+        seeds, _ = ndimage.label(self._crest & (depth_mm < SEED_BAND_MM), np.ones((3, 3)))
+        long = np.flatnonzero(np.bincount(seeds.ravel())[1:] * grid.pixel_mm[1] > SHORTEST_SEED_MM) + 1
         sheets = [sheet for label in long for sheet in self._follow(at[seeds == label])]
         self.sheets = sorted(sheets, key=lambda sheet: sheet.curve[0])
 

@@ -26,6 +26,8 @@ from .scan import CutScan, sample
 # Among 94 correct slices, of which half had another scale, more contrast or more noise, the largest gain was 0.065.
 LEAST_GAIN, LEAST_SPREAD_HU = 0.08, 11.0
 LEAST_STATED_GAIN, LEAST_STATED_SPREAD_HU = 0.04, 8.0  # where the header says that the rays end at the field's edge
+LEAST_DOUBTED_GAIN, LEAST_DOUBTED_SPREAD_HU = 0.25, 40.0  # streaks, and limbs that the prior misjudges, mimic less
+AIR, MOST_AIR = 0.06, 0.35  # a field that holds more air shows limbs, or cuts a trunk so little that only a rim counts
 LEAST_RIM_GAIN = -0.05  # a rim on one arm hardly changes the histogram
 FAINTEST_THIN_RIM, SHORTEST_RIM_MM = 0.15, 25.0  # skin is about 0.1 denser than the fat under it
 SOFT_TISSUE = 0.8, 1.2
@@ -58,12 +60,14 @@ class Evidence:
     Attributes:
         spread_hu: The fitted bias's standard deviation in soft tissue. Its mean could be the scanner's calibration.
         gain: By how much the entropy of the soft tissue's histogram falls without it.
+        air: The share of the field that is air.
         rim: Whether the slice has the bright rim of rays that were not extrapolated.
         unbiased: The slice without it.
     """
 
     spread_hu: float
     gain: float
+    air: float
     rim: bool
     unbiased: Tensor
 
@@ -73,11 +77,12 @@ class Evidence:
         fit = edge.biases.fit(image - guess, edge.valid(image))
         unbiased, rim = edge.unbiased(image, fit, guess), edge.has_rim(image) or _has_thin_rim(scan, index, image)
         soft = edge.valid(image) & ~grow((guess < SOFT_TISSUE[0]) | (guess > SOFT_TISSUE[1]) | ~edge.known)
+        air = float((guess < AIR)[:, edge.known].float().mean())
         if soft.sum() < 100:
-            return cls(0, 0, rim, unbiased)
+            return cls(0, 0, air, rim, unbiased)
         smooth = edge.smoothed(image, DENOISING_MM)[soft]
         bias = edge.biases.draw(fit)[soft]
-        return cls(1000 * float(bias.std()), _entropy(smooth) - _entropy(smooth - bias), rim, unbiased)
+        return cls(1000 * float(bias.std()), _entropy(smooth) - _entropy(smooth - bias), air, rim, unbiased)
 
 
 def _has_thin_rim(scan: CutScan, index: int, image: Tensor) -> bool:
@@ -102,13 +107,15 @@ def _entropy(values: Tensor) -> float:
 def is_cupped(slices: list[Evidence], rays: str | None, *, streaked: bool) -> bool:
     """The verdict on a volume. It rests on medians, so that more slices give a false bias no more chances.
 
-    A bright rim overrules the header, which registration may have copied from another scan. Streaks mimic the rest.
+    A bright rim overrules the header, which registration may have copied from another scan.
     """
     if any(one.rim and one.gain > LEAST_RIM_GAIN for one in slices):
         return True
-    if rays == "complete" or streaked:
+    if rays == "complete":
         return False
-    gain, spread_hu = np.median([(one.gain, one.spread_hu) for one in slices], 0)
+    gain, spread_hu, air = np.median([(one.gain, one.spread_hu, one.air) for one in slices], 0)
+    if streaked or air > MOST_AIR:
+        return bool(gain > LEAST_DOUBTED_GAIN and spread_hu > LEAST_DOUBTED_SPREAD_HU)
     if rays == "truncated":
         return bool(gain > LEAST_STATED_GAIN and spread_hu > LEAST_STATED_SPREAD_HU)
     return bool(gain > LEAST_GAIN and spread_hu > LEAST_SPREAD_HU)

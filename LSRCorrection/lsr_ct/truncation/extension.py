@@ -18,7 +18,7 @@ from ..volume.volume import Volume
 from .field import Field
 
 WIDEST_PIXELS = 8192
-CLEARANCE_MM = 15.0  # of air around the patient, so that an outline closes
+CLEARANCE_MM = 25.0  # of air around the patient, so that there is room to edit an outline that fell short
 ROUND_MM = 10.0
 GENERATED = 100
 

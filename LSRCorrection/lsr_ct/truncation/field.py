@@ -78,7 +78,7 @@ class _FieldFinder:
         self._fills = values[(counts > 0.1 * border.size) & ((values < -900) | (values == 0))]
 
     def field(self) -> Field:
-        scanned = Border(self._scanned(self._hu).any(0), self._grid)
+        scanned = Border(np.max(self._scanned(self._hu), 0), self._grid)
         if field := self._padded_circle() or self._stated_circle() or self._rim_circle():
             return field
         inscribed = Field(min(self._grid.size_mm) / 2, source="image")
@@ -101,7 +101,7 @@ class _FieldFinder:
 
     def _border(self, indices: list[int], darkest_hu: float) -> Border:
         hu = self._stack.scale.hu_of(self._stack.voxels[indices])
-        return Border(self._scanned(hu, darkest_hu).any(0), self._grid)
+        return Border(np.max(self._scanned(hu, darkest_hu), 0), self._grid)
 
     def _padded_circle(self) -> Field | None:
         """The circle in which the scanned pixels end. Where air looks like padding, that in which the solid ones do."""

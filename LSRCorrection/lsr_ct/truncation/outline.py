@@ -34,6 +34,9 @@ THINNEST_MM = 1.5  # of tissue beyond a cut
 # The prior's skin counts half where the network expects to err by this much. Only the prior can read the mass outside
 # from the cupping.
 EVEN_ERROR_MM, CUPPED_EVEN_ERROR_MM = 6.0, 3.0
+TRUNK_MM = 100.0, 120.0  # mean radii between a head's and a trunk's; the prior would make a trunk of either
+WORST_TRUNK_ERROR = 0.3  # of the field's radius
+WORST_HEAD_ERROR_MM = 5.0  # the prior draws no skull, so a head or a limb is only completed where little is missing
 SURROUNDING = 0.3  # of the field's radius; a patient who leaves air nearer its middle is no one outline around it
 DEEPEST_MM = 15.0  # the network does not place skin that lies farther inside the field
 SEEN_ERROR_MM, DEEP_ERROR_MM = 0.7, 3.0  # of skin that the field shows; deep down, couch and clothing are in the way
@@ -53,6 +56,7 @@ class Outliner:
         self._edge_values: dict[int, Tensor] = {}
         self._outlines: dict[int, tuple[Tensor, Tensor]] = {}
         self._errors_mm: list[float] = []
+        self._trunks: list[float] = []
 
     def see(self, index: int, unbiased: Tensor) -> None:
         scan, grid = self._scan, self._scan.stack.grid
@@ -63,7 +67,10 @@ class Outliner:
         beyond_mm, error_mm = ((straight + mirrored.flip(0)) / 2 for straight, mirrored in both)
         skin_mm = edge_mm + beyond_mm
         priors_mm = self._priors_skin_mm(index, skin_mm, PRIOR_REACH * error_mm)
-        skin_mm = torch.lerp(skin_mm, priors_mm, (beyond_mm > 0) * error_mm**2 / (error_mm**2 + self._even_mm**2))
+        is_trunk = ((skin_mm.mean() - TRUNK_MM[0]) / (TRUNK_MM[1] - TRUNK_MM[0])).clamp(0, 1)
+        self._trunks.append(float(is_trunk))
+        share = is_trunk * (beyond_mm > 0) * error_mm**2 / (error_mm**2 + self._even_mm**2)
+        skin_mm = torch.lerp(skin_mm, priors_mm, share)
         seen_mm = edge_mm - MARGIN_MM - air_depth_mm(samples, edge_mm)
         if (seen_mm > SURROUNDING * edge_mm)[beyond_mm < 0].all() and (line := self._midline(index, unbiased, edge_mm)):
             deep, angles = beyond_mm < -DEEPEST_MM, spoke_angles(device=edge_mm.device)
@@ -85,6 +92,12 @@ class Outliner:
     def error_mm(self) -> float:
         """The mean error that the network expects of the outlines seen so far, where the field cuts them."""
         return float(np.mean(self._errors_mm or [0]))
+
+    @property
+    def is_reliable(self) -> bool:
+        """Whether that error is small enough for the outlines to be worth drawing."""
+        is_trunk = max(self._trunks) > 0.5
+        return self.error_mm < (WORST_TRUNK_ERROR * self._scan.field.radius_mm if is_trunk else WORST_HEAD_ERROR_MM)
 
     def _prior(self, index: int, directions: Tensor, radii_mm: Tensor) -> Tensor:
         """The prior's image along spokes. Its canvas lies upright around the field's centre."""

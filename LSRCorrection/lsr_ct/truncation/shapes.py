@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy import spatial
+from scipy import optimize, spatial
 
 from ..tomo.geometry import Grid, centred
 from ..volume.stack import Stack
@@ -98,15 +98,19 @@ class Border:
     """The outermost marked pixels of each row and column of a mask."""
 
     def __init__(self, mask: np.ndarray, grid: Grid) -> None:
-        found = []
+        found, steps = [], []
         for view, order in ((mask, [0, 1]), (mask.T, [1, 0])):
             lines = np.flatnonzero(view.any(1))
-            for ends in (view[lines].argmax(1), view.shape[1] - 1 - view[lines, ::-1].argmax(1)):
+            for ends, step in ((view[lines].argmax(1), -1), (view.shape[1] - 1 - view[lines, ::-1].argmax(1), 1)):
                 found.append(np.stack([lines, ends], 1)[:, order])
+                steps.append(np.stack([lines, ends + step], 1)[:, order])
         index = np.unique(np.concatenate(found), axis=0)
         self._points = np.stack([centred(grid.shape[k], grid.pixel_mm[k])[index[:, k]] for k in (0, 1)], 1)
         # Where the image's own edge ends the mask, its outline says nothing of a circle.
         self._free = self._points[((index > 0) & (index < np.array(grid.shape) - 1)).all(1)]
+        beside = np.concatenate(steps)
+        beside = beside[((beside >= 0) & (beside < grid.shape)).all(1)]
+        self._beside = (beside - (np.array(grid.shape) - 1) / 2) * grid.pixel_mm  # the first pixels off the mask
         self._grid, self._pixel_mm = grid, max(grid.pixel_mm)
 
     def arc_around(self, centre: tuple[float, float] | np.ndarray) -> Arc:
@@ -136,8 +140,21 @@ class Border:
                 return None
             centre = _fitted_centres(rim[None])
         in_middle, fitted = self._on_circle(np.concatenate([[[0, 0]], centre]), 1.0).sum(1)
-        arc = self.arc_around(centre[0] if fitted > 1.05 * in_middle else (0, 0))  # most fields are centred exactly
+        # Most fields are centred exactly.
+        arc = self.arc_around(self._tightest(centre[0]) if fitted > 1.05 * in_middle else (0, 0))
         return arc if arc.radius_mm < np.hypot(*self._grid.size_mm) else None
+
+    def _tightest(self, centre: np.ndarray) -> np.ndarray:
+        """The centre nearby whose circle around the mask takes in the least of the padding."""
+
+        def overlap(shift: np.ndarray) -> float:
+            radius_mm = np.linalg.norm(self._points - centre - shift, axis=1).max()
+            depths = (radius_mm - np.linalg.norm(self._beside - centre - shift, axis=1)) / self._pixel_mm
+            return float((depths + 0.01).clip(0, 0.5).sum())
+
+        start = 0.2 * self._pixel_mm * np.array([[-1, -1], [1, 0], [0, 1]])
+        options = {"initial_simplex": start, "xatol": 0.003 * self._pixel_mm, "fatol": 1, "maxfev": 80}
+        return centre + optimize.minimize(overlap, start[0], method="Nelder-Mead", options=options).x
 
     def _on_circle(self, centres: np.ndarray, pixels: float) -> np.ndarray:
         """`[centre, point]`: the free points within so many pixels of the circle that holds the mask."""

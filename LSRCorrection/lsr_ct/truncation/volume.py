@@ -27,7 +27,6 @@ from .scan import CutScan
 
 SAMPLED_SLICES = 5
 EXTENDED = 0.05  # the share of generated voxels that shows an earlier extension; metal leaves fewer
-WORST_OUTLINE = 0.3  # the expected error, as a share of the field's radius, beyond which a guess is worthless
 
 
 class Truncation:
@@ -83,7 +82,7 @@ class Truncation:
         outliner = None
         if guessed and not unfit:
             outliner = self._outline(guessed, cupped=cupped)
-            if outliner.error_mm > WORST_OUTLINE * self._scan.field.radius_mm:
+            if not outliner.is_reliable:
                 outliner, unfit = None, "The field shows too little of the outline"
             else:
                 run.record.found["outline_error_mm"] = outliner.error_mm
