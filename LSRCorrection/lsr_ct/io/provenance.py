@@ -52,8 +52,7 @@ def generated_statement(result: Result, source: StoredVolume | None) -> str:
     most = result.generated.voxels.max()
     if most == COPIED:
         return f"{GENERATED} {FROM_REFERENCE}"
-    record = result.record
-    extended_now = record.settings.truncation or any(entry.task == "missing-rays" for entry in record.slices)
+    extended_now = any(entry.task != "metal" and entry.method != "flatten" for entry in result.record.slices)
     return GENERATED if extended_now or most >= WHOLLY_GENERATED or (source and source.extended) else ""
 
 

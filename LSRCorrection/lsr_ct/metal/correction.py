@@ -31,7 +31,7 @@ NMAR_MOST_LOST = 0.4
 FAINT_ARTIFACT_HU, PLAIN_ARTIFACT_HU = 12.0, 45.0
 """Of `_artifact_hu`. Below the second a correction may add as much error as it removes, unless streaks are seen."""
 MOST_REPLACED = 0.99  # in the map of generated rays, 100% stands for anatomy outside the field
-DENSE_LOGIT = 1.0  # training counts an implant's core three times, which raises the logit by about this
+DENSE_LOGIT = 0.5  # the highest that kept 98% of the implants' cores in the training examples
 DIMMEST_IMPLANT = 2.5  # relative to water
 REFINER_MARGIN = 24  # pixels around the patient; farther out there is only air and couch
 _CELL = 8
