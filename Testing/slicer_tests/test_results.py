@@ -134,13 +134,14 @@ def test_the_next_scan_is_shown_without_anything_of_the_last(user, ct, way):
     assert not (user.ui.statusLabel.text or user.ui.surfacesButton.visible or sees.shows(region, "Generated", "Red"))
 
 
-def test_the_outcome_names_no_option_of_the_command(user):
+def test_the_outcome_names_no_option_of_the_command_and_claims_nothing_that_was_not_done(user):
     user.load(scenes.sample(truncation=True))
     user.click("truncationCheckBox")
     user.click("metalCheckBox")
     user.run_quickly()
     assert "Metal is in the way" in user.ui.statusLabel.text
     assert "--" not in user.ui.statusLabel.text
+    assert "nothing was generated" in user.ui.statusLabel.text and "is generated" not in user.ui.statusLabel.text
 
 
 def test_a_second_run_replaces_only_what_lsr_made(user, ct, scene, tmp_path):

@@ -111,7 +111,7 @@ def _sample(exchange: Exchange, request: Message) -> None:
 def _correct(exchange: Exchange, request: Message) -> None:
     from lsr_ct.correction import correct
     from lsr_ct.device import retrying
-    from lsr_ct.io.provenance import generated_statement, pack_map
+    from lsr_ct.io.provenance import WHOLLY_GENERATED, generated_statement, pack_map
 
     settings = Settings.from_dict(request["settings"])
     reference = exchange.volume("reference") if exchange.has("reference.json") else None
@@ -121,7 +121,7 @@ def _correct(exchange: Exchange, request: Message) -> None:
     )
     reply = {
         "record": result.record.to_json(),
-        "statement": generated_statement(result, None),
+        "statement": generated_statement(result, None) if result.generated.voxels.max() >= WHOLLY_GENERATED else "",
         "map": pack_map(result.volume).decode(),
     }
     exchange.send("reply", reply, output=Volume(result.volume.voxels, result.volume.affine), marks=_marks(result))
