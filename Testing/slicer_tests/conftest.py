@@ -56,6 +56,7 @@ def temporary(running, tmp_path, monkeypatch):
     folder = tmp_path / "Données temporaires"
     folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.chdir(tmp_path)  # on closing a temporary DICOM database, Slicer may make one in the current folder
     if not IN_SLICER:
         launcher = staging.write_launcher(tmp_path / "Slicer bin")
         monkeypatch.setenv("PATH", f"{launcher}{os.pathsep}{os.environ['PATH']}")
