@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 
-from .errors import LsrError
+from .errors import LsrError, NotHounsfieldError
 from .metal.segmentation import MetalFinder
 from .progress import Progress, silent
 from .record import Record
@@ -55,6 +55,7 @@ def correct(
         cut = []
     if settings.truncation or field.source == "given":
         _report_field(record, stack, field, is_cut=bool(cut))
+    earlier = reference and _reference_stack(reference, settings)
     result = Result(volume=volume, generated=stack.blank(np.uint8), record=record)
     finder, with_metal = MetalFinder(stack, settings.threshold_hu, mask, field), []
     if settings.metal:
@@ -66,10 +67,8 @@ def correct(
         # Importing torch takes a second, which a scan with nothing to correct need not wait for.
         from .metal.volume import correct_metal
         from .pipelines.run import Run
-        from .truncation.reference import reference_stack
         from .truncation.volume import Truncation
 
-        earlier = reference and reference_stack(reference, settings)
         run = Run(record, progress, len(with_metal) + len(chosen) * bool(cut))
         if with_metal:
             result = correct_metal(run, stack, field, finder, with_metal)
@@ -77,9 +76,8 @@ def correct(
         keep_marks(result.generated.voxels, volume.generated)
     if cut:
         streaked = sorted(set(finder.slices(cut)) - set(with_metal))
-        truncation = Truncation(
-            run, stack.holding(dataclasses.replace(volume, voxels=result.volume.voxels)), field, chosen, cut, streaked
-        )
+        repaired = stack.holding(dataclasses.replace(volume, voxels=result.volume.voxels))
+        truncation = Truncation(run, repaired, field, chosen, cut, streaked)
         if earlier:
             truncation.guide_by(earlier)
         result = truncation.correct().result(result)
@@ -98,6 +96,19 @@ def _check_truncation(settings: Settings) -> None:
             "The paper's recipe needs measured rays, and a finished volume has none. "
             "Choose the default recipe, or correct the sinogram."
         )
+
+
+def _reference_stack(reference: Volume, settings: Settings) -> Stack:
+    """The reference in HU, or else on the grey scale that was given for the scan."""
+    try:
+        try:
+            return Stack(reference, Settings())
+        except NotHounsfieldError as error:
+            if settings.air is None:
+                raise LsrError(f"{error.args[0]} Give a CT scan in HU.") from error
+            return Stack(reference, Settings(air=settings.air, water=settings.water))
+    except LsrError as error:
+        raise LsrError(f"The reference cannot be used. {error}") from error
 
 
 def _report_field(record: Record, stack: Stack, field: Field, *, is_cut: bool) -> None:

@@ -11,13 +11,12 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from ..errors import LsrError, NotHounsfieldError
+from ..errors import LsrError
 from ..pipelines.run import Run
-from ..settings import Settings
 from ..tomo.geometry import Grid, centred
 from ..tomo.resampling import Resampler, blur
 from ..volume.stack import Stack
-from ..volume.volume import COPIED, Volume
+from ..volume.volume import COPIED
 from .extension import GENERATED, Extension
 from .registration import SHADING_MM, VOXEL_MM, Slices, contrast, detail, register
 from .scan import CutScan, places, sample
@@ -34,19 +33,6 @@ WIDEST_MM = 900.0
 SEAM_MM, LARGEST_SEAM = 10.0, 0.1  # a larger difference at the edge is anatomy, and not a level
 DETAIL_MM = 6.0  # any two patients agree in what is coarser
 LEAST_MATCH = 0.6  # scans of one patient gave 0.75 or more, and scans of two at most 0.5
-
-
-def reference_stack(reference: Volume, settings: Settings) -> Stack:
-    """The reference in HU, or else on the grey scale that was given for the scan."""
-    try:
-        try:
-            return Stack(reference, Settings())
-        except NotHounsfieldError as error:
-            if settings.air is None:
-                raise LsrError(f"{error.args[0]} Give a CT scan in HU.") from error
-            return Stack(reference, Settings(air=settings.air, water=settings.water))
-    except LsrError as error:
-        raise LsrError(f"The reference cannot be used. {error}") from error
 
 
 class Reference:

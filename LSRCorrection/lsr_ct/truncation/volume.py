@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -22,8 +23,10 @@ from .extension import GENERATED, Extension, width_to_hold
 from .field import Field, cut_slices, find_field
 from .outline import Outliner, Painter
 from .outpainting import Outpainter
-from .reference import Reference
 from .scan import CutScan
+
+if TYPE_CHECKING:
+    from .reference import Reference
 
 SAMPLED_SLICES = 5
 EXTENDED = 0.05  # the share of generated voxels that shows an earlier extension; metal leaves fewer
@@ -57,6 +60,8 @@ class Truncation:
 
     def guide_by(self, stack: Stack) -> None:
         """Take the outside from an earlier scan. Where its own field cuts the patient, that is extended first."""
+        from .reference import Reference  # importing scipy.signal takes a second
+
         run = self._run
         self._reference = reference = Reference(run, self._scan, stack, self._chosen, self._cut)
         self._copied = set(reference.covered)
@@ -144,7 +149,7 @@ class Truncation:
             elif self._streaked:
                 cause = "Metal hides whether the scan is cupped"
             run.note(f"{cause}, so every value inside the field was kept.")
-        if self._has_metal and inside != "keep" and (cupped or rays != "complete"):
+        if self._has_metal and not run.settings.metal and inside != "keep" and (cupped or rays != "complete"):
             run.note("Metal is in the way, so correct it in the same run (--metal on the command line).")
         return cupped, unfit
 
