@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from ..pipelines.run import Run, hounsfield, slice_records
 from ..prior.checks import misfit_hu
+from ..prior.inputs import TAUGHT_RANGE
 from ..record import SliceRecord
 from ..settings import METAL_METHODS
 from ..tomo.geometry import Grid
@@ -98,16 +99,20 @@ class MetalCorrector:
         return Corrected(tissue, slices.mask, slices.mask, lost.clamp(max=MOST_REPLACED), records, [])
 
     def _refined(self, slices: Slices, indices: list[int]) -> Corrected:
-        estimates, steps = self._reconstructor.estimates(slices, self._search, indices)
+        # An extended scale is cut back to the usual one, or its extremes would ring in every projection.
+        capped = torch.where(slices.mask, slices.scan.clamp(max=TAUGHT_RANGE[1]), slices.scan).clamp_(
+            min=TAUGHT_RANGE[0]
+        )
+        estimates, steps = self._reconstructor.estimates(replace(slices, scan=capped), self._search, indices)
         misfits_hu, evidence_mm2 = self._evidence(estimates.inpainted, estimates.prior, estimates.lost)
         fits = ((misfits_hu <= WORST_MISFIT_HU) & (evidence_mm2 >= LEAST_EVIDENCE_MM2)).tolist()
         tissue, kept = estimates.inpainted + estimates.recovered, slices.mask.clone()
+        pixel_mm = float(np.mean(self._grid.pixel_mm))
         records, without_streaks = [], []
         for row, record in enumerate(slice_records(indices, "metal", "lsr", misfits_hu, steps)):
             if fits[row]:
                 box = (slice(row, row + 1), *_patient_box(estimates.prior[row], slices.mask[row]))
-                pixel_mm = tissue.new_tensor([float(np.mean(self._grid.pixel_mm))])
-                tissue[box], dense = self._refiner(Estimates(*(plane[box] for plane in estimates)), pixel_mm)
+                tissue[box], dense = self._refiner.refine(Estimates(*(plane[box] for plane in estimates)), pixel_mm)
                 kept[box] = dense > DENSE_LOGIT
                 records.append(record)
                 artifact_hu = _artifact_hu(estimates, tissue, kept, row, self._grid)

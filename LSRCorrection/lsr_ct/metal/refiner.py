@@ -26,6 +26,7 @@ FORMAT = "lsr-ct-refiner"
 REFINER_VERSION = 1
 WIDTHS = 32, 48, 64, 96
 """Channels at each level. The first has half the scan's resolution, and each further one halves it again."""
+WIDEST_PIXEL_MM = 1.2  # a little over the widest of the examples
 _INPUTS, _TERMS = 16, 10
 _DEEPEST_BLOCKS = 3
 
@@ -109,7 +110,7 @@ class Refiner(nn.Module):
             3 * blur(mask, 2.5),
             3 * blur(mask, 7.0),
             unreadable.clamp(max=1),
-            (pixel_mm.clamp(0.2, 1.2) / 0.7).log()[:, None, None].expand_as(base),
+            (pixel_mm.clamp(0.2, WIDEST_PIXEL_MM) / 0.7).log()[:, None, None].expand_as(base),
         ]
         terms = [
             0.3 * removed.clamp(-2, 2),
@@ -127,6 +128,21 @@ class Refiner(nn.Module):
         for weight, term in zip(weights, terms, strict=True):
             base = base.addcmul(weight, term)
         return base, 6 * dense + 6 * (unreadable > 1) - 4
+
+    def refine(self, estimates: Estimates, pixel_mm: float) -> tuple[Tensor, Tensor]:
+        """`forward` for any pixel size. Wide pixels are split, or their edges would pass for aliasing."""
+        split = math.ceil(pixel_mm / WIDEST_PIXEL_MM)
+        sizes_mm = estimates.scan.new_full([len(estimates.scan)], pixel_mm / split)
+        if split == 1:
+            return self(estimates, sizes_mm)
+        *images, lost = functional.interpolate(
+            torch.stack(estimates[:-1], 1), scale_factor=split, mode="bicubic"
+        ).unbind(1)
+        unreadable = functional.interpolate(estimates.unreadable[None], scale_factor=split)[0]
+        fine = Estimates._make([*images, lost.clamp(0, 1), unreadable])
+        tissue, dense = self(fine, sizes_mm)
+        change = functional.avg_pool2d(tissue - fine.inpainted - fine.recovered, split)
+        return estimates.inpainted + estimates.recovered + change, functional.avg_pool2d(dense, split)
 
     def _unet(self, planes: Tensor) -> Tensor:
         rows, columns = planes.shape[2:]
