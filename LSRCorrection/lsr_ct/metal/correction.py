@@ -15,10 +15,11 @@ from ..prior.inputs import TAUGHT_RANGE
 from ..record import SliceRecord
 from ..settings import METAL_METHODS
 from ..tomo.geometry import Grid
-from ..tomo.resampling import grow
+from ..tomo.resampling import blur, grow
 from .baselines import nmar
 from .reconstruction import PriorSearch, Reconstructor, Slices
 from .refiner import Estimates, load_refiner
+from .segmentation import MetalFinder
 from .streaks import casts_streaks
 from .trace import Trace
 
@@ -33,7 +34,7 @@ FAINT_ARTIFACT_HU, PLAIN_ARTIFACT_HU = 12.0, 45.0
 """Of `_artifact_hu`. Below the second a correction may add as much error as it removes, unless streaks are seen."""
 MOST_REPLACED = 0.99  # in the map of generated rays, 100% stands for anatomy outside the field
 DENSE_LOGIT = 0.5  # the highest that kept 98% of the implants' cores in the training examples
-DIMMEST_IMPLANT = 2.5  # relative to water
+DIMMEST_IMPLANT, STILL_METAL = 2.5, 3.0  # relative to water
 REFINER_MARGIN = 24  # pixels around the patient; farther out there is only air and couch
 _CELL = 8
 
@@ -81,6 +82,16 @@ class MetalCorrector:
             self.searcher = self._search.searcher
         if run.learned and not run.paper:
             self._refiner, run.record.refiner_sha256 = load_refiner(run.settings.refiner, run.device)
+
+    def masks(self, finder: MetalFinder, scan: Tensor, indices: list[int]) -> Tensor:
+        """The finder's masks, with the spurs that stay dense without the rays through the rest. A streak vanishes."""
+        mask, bright = (
+            self._run.tensor(np.stack(list(map(find, indices)))) for find in (finder.mask, finder.with_spurs)
+        )
+        if (long_spurs := bright & ~grow(mask, 2)).any():
+            linear = Trace(self.projector, mask).inpaint(scan)
+            mask |= bright & grow(long_spurs & (blur(linear, 0.5) > STILL_METAL), 4)
+        return mask
 
     def __call__(self, slices: Slices, indices: list[int]) -> Corrected:
         if self._run.learned and not self._run.paper:

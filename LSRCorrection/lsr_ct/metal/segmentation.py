@@ -99,7 +99,8 @@ class MetalFinder:
         mask = self.mask(index)
         if not (self.automatic and mask.any()):
             return mask
-        return ndimage.binary_propagation(mask, NEIGHBOURS, mask | (self._stack.hu([index])[0] >= self.threshold_hu))
+        labels, _ = ndimage.label(mask | (self._stack.hu([index])[0] >= self.threshold_hu), NEIGHBOURS)
+        return np.isin(labels, labels[mask], kind="table")
 
     def slices(self, among: Iterable[int]) -> list[int]:
         """Those that hold metal."""
@@ -199,6 +200,8 @@ class MetalFinder:
                 ends = implant_ends(hu, self._unpacked(extended.get(index)), beside)
                 if not casts_streaks(hu, ends, self._stack.grid.pixel_mm):
                     break
+                # The streaks come from all of the metal that the slice grazes, and not only from its brightest spot.
+                ends = ndimage.binary_propagation(ends, NEIGHBOURS, ends | beside)
                 extended[index] = np.flatnonzero(ends | self._unpacked(extended.get(index)))
                 if abs(positions_mm[index] - positions_mm[last]) >= LONGEST_END_MM:
                     break

@@ -57,7 +57,7 @@ class MetalInRays:
         corrector = MetalCorrector(run, grid, body, finder.anywhere(indices), not finder.automatic)
         for batch in run.batches(indices, measurement.positions_mm, grid, corrector.searcher):
             scan = run.images(hu[batch].astype(np.float32))
-            mask = run.tensor(np.stack([finder.mask(index) for index in batch]))
+            mask = corrector.masks(finder, scan, batch)
             result = corrector(Slices(scan, mask, self._field.expand_as(mask)), batch)
             changed = run.tensor(np.isin(batch, [record.index for record in result.records]))[:, None, None]
             self._fill(into, batch, result.tissue, (mask | result.implant) & changed)

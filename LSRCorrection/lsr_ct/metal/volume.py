@@ -34,7 +34,7 @@ def correct_metal(run: Run, stack: Stack, field: Field, finder: MetalFinder, ind
         original, inside = run.images(hu), run.tensor(scanned)
         # A truncated scan's cupping is set aside while the streaks are removed, or the prior would remove it too.
         scan = (edge.flattened(original) if has_rim else original) * inside
-        result = corrector(Slices(scan, run.tensor(np.stack([finder.mask(index) for index in batch])), inside), batch)
+        result = corrector(Slices(scan, corrector.masks(finder, scan, batch), inside), batch)
 
         floor_hu, peak_hu = hu.min((1, 2), keepdims=True).clip(max=-1000), hu.max((1, 2), keepdims=True)
         values = stack.scale.from_hu(hounsfield(result.tissue + original - scan).clip(floor_hu, peak_hu))
