@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..tomo.geometry import Grid
-from .inputs import TAUGHT_RANGE as TAUGHT_RANGE
 from .inputs import encoder_input
 from .model_file import load_model
 
