@@ -30,7 +30,7 @@ LEAST_EVIDENCE_MM2 = 400.0  # of pixels that do
 WORST_MISFIT_HU = 60.0  # simulated implants in real anatomy gave up to 55
 NMAR_MOST_LOST = 0.4
 """NMAR needs the tissue to keep most of its rays: beyond this mean share, it removes more anatomy than streaks."""
-FAINT_ARTIFACT_HU, PLAIN_ARTIFACT_HU = 12.0, 45.0
+FAINT_ARTIFACT_HU, PLAIN_ARTIFACT_HU = 12.0, 40.0
 """Of `_artifact_hu`. Below the second a correction may add as much error as it removes, unless streaks are seen."""
 MOST_REPLACED = 0.99  # in the map of generated rays, 100% stands for anatomy outside the field
 DENSE_LOGIT = 0.5  # the highest that kept 98% of the implants' cores in the training examples

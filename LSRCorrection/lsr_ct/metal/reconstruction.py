@@ -23,7 +23,8 @@ from .hardening import Hardening, anatomy_in
 from .refiner import Estimates
 from .trace import Trace, virtual_rays
 
-EFFORT = Effort(first_steps=6, next_steps=2, pull=2e-4, rate=0.05)
+EFFORT = Effort(first_steps=0, next_steps=0, pull=2e-4, rate=0.05)
+"""No search unless it is asked for: a clipped scan's rays mislead it, and with the refiner it gains nothing."""
 ZOOMS = 0.6, 0.78  # a finer canvas helps beside metal, as long as most of the body fits
 CANVAS_MARGIN_MM = 25.0  # around the implants
 FLOOR = 0.05, 0.008  # relative to water: a scale's end lies below the first, and is blurred by the second

@@ -125,8 +125,7 @@ def make_examples(scans: Path, folder: Path, recipe: RefinerRecipe, progress: Pr
     files = [folder / f"{number:05d}.safetensors" for number in range(recipe.examples)]
     if missing := [number for number, file in enumerate(files) if not file.exists()]:
         slices = read_slices(scans, find_patients(scans))
-        # The search moves a prior's image by under 1 HU, and would double the time taken.
-        run = Run(Record(settings=Settings(metal=True, steps=0, device="cpu")), silent, 0)
+        run = Run(Record(settings=Settings(metal=True, device="cpu")), silent, 0)
         for group, numbers in itertools.groupby(missing, lambda number: number // EXAMPLES_PER_GRID):
             maker = ExampleMaker(run, slices, np.random.default_rng([recipe.seed, 2, group]))
             for number in numbers:
