@@ -19,15 +19,15 @@ VARIANTS = {
     "previous": Settings(),
     "paper": Settings(recipe="paper"),
 }
-SEARCH_STEPS = 10  # for the task that takes none by default
+SEARCH_STEPS = 6  # for the tasks that take none by default
 
 
 def correct(kind, case, settings):
     truth = sitk.ReadImage(case / "truth.nrrd")
-    if "volume" in kind:
+    if kind.startswith(("metal", "volume")) and settings.steps is None and settings.recipe != "paper":
+        settings = dataclasses.replace(settings, steps=SEARCH_STEPS)
+    if (case / "input.nrrd").exists():
         task = correct_metal if "metal" in kind else correct_truncation
-        if task is correct_truncation and settings.steps is None and settings.recipe != "paper":
-            settings = dataclasses.replace(settings, steps=SEARCH_STEPS)
         result = task(sitk.ReadImage(case / "input.nrrd"), settings)
     else:
         sinogram = np.load(case / "sinogram.npy")
@@ -51,6 +51,8 @@ def main():
     import score
 
     for name in options.variants:
+        if name == "paper" and options.kind.startswith("volume"):
+            continue  # it needs measured rays
         rows = []
         for case in sorted((options.cases / options.kind).iterdir())[:: options.every]:
             voxels, record = correct(options.kind, case, VARIANTS[name])

@@ -19,6 +19,7 @@ from ..prior.skin import FAT, MARGIN_MM, SkinNetwork, sample_radii, spoke_angles
 from ..progress import Progress, silent
 from ..tomo.geometry import Grid
 from .chance import Chance, reseed
+from .muon import Muon
 from .scans import find_patients
 from .store import SliceStore, build_store
 
@@ -151,32 +152,12 @@ def train_skin(store: SliceStore, pixel_mm: float, steps: int, seed: int, progre
     reseed(seed)
     cutter, network = Cutter(store, pixel_mm), SkinNetwork()
     odds = torch.from_numpy(store.odds)
-    matrices = [weight for weight in network.parameters() if weight.ndim == 2 and weight is not network.head.weight]
-    others = [weight for weight in network.parameters() if not any(weight is matrix for matrix in matrices)]
-    momenta, adam = [torch.zeros_like(matrix) for matrix in matrices], torch.optim.Adam(others, RATE, (0.9, 0.98))
+    optimiser = Muon(network, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY, adam_share=1 / 3)
     for step in range(steps):
         rate = RATE * min((step + 1) / WARM_UP_STEPS, 1 - step / steps)
         network.zero_grad()
         loss(network, cutter.cut(torch.multinomial(odds, BATCH, replacement=True))).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        adam.param_groups[0]["lr"] = rate / 3
-        adam.step()
-        for matrix, momentum in zip(matrices, momenta, strict=True):
-            _muon_step(matrix, momentum, rate)
+        optimiser.step(rate)
         progress(step + 1, steps)
     return network
-
-
-@torch.no_grad()
-def _muon_step(matrix: Tensor, momentum: Tensor, rate: float) -> None:
-    """Step along the momentum with its singular values evened out, by Newton-Schulz iterations (Jordan's Muon)."""
-    assert matrix.grad is not None
-    momentum.lerp_(matrix.grad, 1 - MOMENTUM)
-    step = matrix.grad.lerp(momentum, MOMENTUM)
-    wide = step if len(step) <= len(step.T) else step.T
-    wide = wide / (wide.norm() + 1e-12)
-    for _ in range(5):
-        square = wide @ wide.T
-        wide = 3.4445 * wide + (2.0315 * square @ square - 4.775 * square) @ wide
-    step = wide if wide.shape == matrix.shape else wide.T
-    matrix.mul_(1 - rate * WEIGHT_DECAY).sub_(step, alpha=0.2 * rate * max(matrix.shape) ** 0.5)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..device import slices_at_once
 from ..pipelines.run import Run
 from ..prior.checks import misfit_hu, why_not_extend
 from ..prior.inputs import TAUGHT_RANGE, cut_to_field
@@ -24,6 +25,7 @@ FINE_SPACING_MM, COARSE_SPACING_MM = 3.0, 6.0  # between passes, with and withou
 
 View = tuple[int, bool]
 """A zoom's index, and whether the slice is mirrored."""
+FIRST_VIEWS: tuple[View, ...] = (0, False), (1, True)
 
 
 class Outpainter:
@@ -68,19 +70,20 @@ class Outpainter:
                 planned[stretch[int((turn + 0.5) * len(stretch) / count)]].append(views[turn % len(views)])
         return planned
 
-    def look(self, index: int, views: Sequence[View] = ((0, False), (1, True))) -> None:
-        """Encode a slice in those of these views that it has not had yet."""
-        views = [view for view in views if view not in self._passes.get(index, {})]
-        if not views:
-            return
-        image = self._scan.read(index)
-        seen = [[_mirrored(plane, mirror) for plane in self._seen(index, image, zoom)] for zoom, mirror in views]
-        answers = self._run.prior.encode(*map(torch.cat, zip(*seen, strict=True))).images
-        for (zoom, mirror), answer in zip(views, answers.split(1), strict=True):
-            answer = _mirrored(answer, mirror)
-            self._passes.setdefault(index, {})[zoom, mirror] = (
-                self._between[zoom].back(answer) if zoom else answer
-            ).half()
+    def look(self, planned: Mapping[int, Sequence[View]]) -> None:
+        """Encode slices in those of their views that they have not had yet."""
+        wanted = [(i, view) for i, views in planned.items() for view in views if view not in self._passes.get(i, {})]
+        width = slices_at_once(self._run.device, 1)
+        for batch in (wanted[first : first + width] for first in range(0, len(wanted), width)):
+            seen = [
+                [_mirrored(plane, mirror) for plane in self._seen(index, self._scan.read(index), zoom)]
+                for index, (zoom, mirror) in batch
+            ]
+            answers = self._run.prior.encode(*map(torch.cat, zip(*seen, strict=True))).images
+            for (index, (zoom, mirror)), answer in zip(batch, answers.split(1), strict=True):
+                answer = _mirrored(answer, mirror)
+                on_canvas = self._between[zoom].back(answer) if zoom else answer
+                self._passes.setdefault(index, {})[zoom, mirror] = on_canvas.half()
 
     def search(self, index: int, unbiased: Callable[[int], Tensor]) -> None:
         """Refine a slice's answer against its own pixels, if the settings or the model ask for a search."""

@@ -22,12 +22,13 @@ from .cupping import Biases, Evidence, is_cupped, stated_rays
 from .extension import GENERATED, Extension, width_to_hold
 from .field import Field, cut_slices, find_field
 from .outline import Outliner, Painter
-from .outpainting import Outpainter
+from .outpainting import FIRST_VIEWS, Outpainter
 from .scan import CutScan
 
 if TYPE_CHECKING:
     from .reference import Reference
 
+REPORTED_SLICES = 8  # encoded between two reports of progress
 SAMPLED_SLICES = 5
 EXTENDED = 0.05  # the share of generated voxels that shows an earlier extension; metal leaves fewer
 
@@ -111,7 +112,7 @@ class Truncation:
     def _examine(self, indices: list[int]) -> dict[int, Evidence]:
         for index in indices:
             if index not in self._copied:
-                self._outpainter.look(index)
+                self._outpainter.look({index: FIRST_VIEWS})
                 self._outpainter.search(index, self._scan.read)
         return {index: Evidence.of(self._scan, index, self._guess(index)) for index in indices}
 
@@ -156,10 +157,12 @@ class Truncation:
     def _outline(self, guessed: list[int], *, cupped: bool) -> Outliner:
         """Encode the slices that no reference covers, fit their biases, and estimate their outlines."""
         outpainter, read = self._outpainter, self._biases.fit if cupped else self._scan.read
-        for index, views in outpainter.plan(guessed, biased=cupped).items():
-            outpainter.look(index, views)
-            outpainter.search(index, read)
-            self._run.report([], 1)
+        planned = outpainter.plan(guessed, biased=cupped)
+        for batch in (guessed[first : first + REPORTED_SLICES] for first in range(0, len(guessed), REPORTED_SLICES)):
+            outpainter.look({index: planned[index] for index in batch})
+            for index in batch:
+                outpainter.search(index, read)
+                self._run.report([], 1)
         self._reported = len(guessed)
         outliner = Outliner(self._run, self._scan, outpainter, cupped=cupped)
         for index in guessed:

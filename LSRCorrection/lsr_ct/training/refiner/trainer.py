@@ -23,11 +23,11 @@ from ...progress import Progress, silent
 from ...record import Record
 from ...settings import Settings
 from ..checkpoint import check_checkpoint, restore_checkpoint, save_checkpoint
+from ..muon import Muon
 from ..scans import find_patients, fingerprint
 from .anatomy import read_slices
 from .examples import Example, ExampleMaker
 from .losses import WEIGHTS, Batch, losses
-from .optimiser import Optimiser
 
 EXAMPLES_PER_GRID = 16
 WARM_UP_STEPS = 100
@@ -84,7 +84,7 @@ def train_refiner(
 
     torch.manual_seed(recipe.seed)
     refiner = Refiner().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimiser = Optimiser(refiner)
+    optimiser = Muon(refiner, momentum=0.93, weight_decay=0.05, adam_share=0.5)
     state = refiner.state_dict() | optimiser.state()
     checkpoint, run = work / "refiner-checkpoint.safetensors", dataclasses.asdict(recipe) | {"scans": data}
     first = 0
