@@ -113,7 +113,7 @@ def test_rays_past_the_last_row_count_as_generated():
     result = correct(scan(HEAD, scanner()), scanner())
     assert not result.generated.voxels[6:-6, 8:-8, 8:-8].any()
     assert result.generated.voxels[[0, -1], 32, 4].min() > 25
-    assert not result.record.notes
+    assert result.record.summary().startswith("No ray is missing") and len(result.record.notes) == 1
 
 
 def test_a_wide_cone_is_noted_and_a_long_cylinder_stays_exact():

@@ -66,7 +66,7 @@ def test_the_parser_imports_nothing_heavy():
 def test_every_setting_has_an_option():
     line = """truncation a b --metal --threshold 2000 --fom-radius 90 --fom-centre -3 4.5 --fov 400 --slices 2:7
         --air -900 --water 10 --method adt --recipe paper --start random --steps 3 --seed 5 --device cpu
-        --projector astra --model m --size 64 --inside keep"""
+        --projector astra --model m --refiner r --size 64 --inside keep"""
     given = settings_from(build_parser().parse_args(line.split()))
     assert (given.fom_centre_mm, given.slices, given.air, given.threshold_hu) == ((-3, 4.5), (2, 7), -900, 2000)
     assert [f.name for f in dataclasses.fields(given) if getattr(given, f.name) == f.default] == ["filter"]

@@ -156,9 +156,11 @@ def test_a_trained_model_works_in_the_engine(scans, trained, tmp_path, kind, rec
         train(Run(scans=scans, model=model, recipe=VAE), ALONE)
         assert curves(model)[-1]["clean"] < curves(model)[0]["clean"]
     sample = make_sample(1, 96)
-    result = correct(sample, Settings(metal=True, truncation=True, model=str(model), recipe=recipe, steps=2))
+    tasks = {"metal"} if recipe == "paper" else {"metal", "truncation"}  # a truncated volume has no rays for the paper
+    settings = Settings(**dict.fromkeys(tasks, True), inside="correct", model=str(model), recipe=recipe, steps=2)
+    result = correct(sample, settings)
     assert result.record.model_sha256 == load_model(model)[1]
-    assert {entry.task for entry in result.record.slices} == {"metal", "truncation"}
+    assert {entry.task for entry in result.record.slices} == tasks
     assert np.isfinite(result.volume.voxels).all()
 
 

@@ -88,9 +88,10 @@ class MetalCorrector:
         mask, bright = (
             self._run.tensor(np.stack(list(map(find, indices)))) for find in (finder.mask, finder.with_spurs)
         )
-        if (long_spurs := bright & ~grow(mask, 2)).any():
-            linear = Trace(self.projector, mask).inpaint(scan)
-            mask |= bright & grow(long_spurs & (blur(linear, 0.5) > STILL_METAL), 4)
+        long_spurs = bright & ~grow(mask, 2)
+        if (rows := long_spurs.flatten(1).any(1)).any():
+            linear = Trace(self.projector, mask[rows]).inpaint(scan[rows])
+            mask[rows] |= bright[rows] & grow(long_spurs[rows] & (blur(linear, 0.5) > STILL_METAL), 4)
         return mask
 
     def __call__(self, slices: Slices, indices: list[int]) -> Corrected:

@@ -10,7 +10,7 @@ from .masks import NEIGHBOURS
 FAINT_STREAKS, PLAIN_STREAKS = 0.1, 0.17
 """Values of `streak_alignment`. The anatomy around bright bone often reaches the first, and seldom the second."""
 REACH_MM = 50.0  # beyond the part's edge
-LEAST_PIXELS = 1500  # fewer could line up by chance
+LEAST_PIXELS = 1500  # fewer could line up by chance; with coarse pixels, half of those within reach must do
 FAINTEST_SLOPE_HU = 4.0  # per pixel
 SOFT_TISSUE_HU = 400.0  # to either side of water
 TESTED_PARTS = 4
@@ -42,10 +42,11 @@ def streak_alignment(hu: np.ndarray, part: np.ndarray, pixel_mm: tuple[float, fl
     down, right = ((np.arange(around.shape[axis]) + first[axis] - centre[axis]) * pitch_mm[axis] for axis in (0, 1))
     offsets = right + 1j * down[:, None]
     counted = (abs(offsets) > radius_mm + 3 * pitch_mm.max()) & (abs(offsets) < radius_mm + REACH_MM)
+    least = min(LEAST_PIXELS, counted.sum() // 2 + 1)
     counted &= abs(ndimage.uniform_filter(around, 9)) < SOFT_TISSUE_HU
 
     rise_down, rise_right = (ndimage.gaussian_filter(around, 1, order)[counted] for order in ((1, 0), (0, 1)))
     slopes = (rise_right / pitch_mm[1] + 1j * rise_down / pitch_mm[0]) * pitch_mm.min()
     edges = -(slopes**2) / (abs(slopes) ** 2 + FAINTEST_SLOPE_HU**2)
     headings = offsets[counted] / abs(offsets[counted])
-    return float((edges / headings**2).real.sum()) / max(len(edges), LEAST_PIXELS)
+    return float((edges / headings**2).real.sum()) / max(len(edges), least)

@@ -68,4 +68,6 @@ def symmetrised(skin_mm: Tensor, error_mm: Tensor, angles: Tensor, line: tuple[T
     )
     asymmetry = ASYMMETRY_MM**2 * np.exp(-((apart / ASYMMETRY_ARC) ** 2) / 2) + ROUGHNESS_MM**2 * np.eye(len(angle))
     difference = (skin - other_skin).clip(-LARGEST_MM, LARGEST_MM)
-    return skin_mm - skin_mm.new_tensor(own @ np.linalg.solve(own + other + asymmetry, difference))
+    # NumPy's solver would leave its threads spinning, and take the cores from torch.
+    weights = torch.linalg.solve(torch.from_numpy(own + other + asymmetry), torch.from_numpy(difference).double())
+    return skin_mm - (torch.from_numpy(own).double() @ weights).to(skin_mm)
