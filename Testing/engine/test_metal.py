@@ -152,6 +152,12 @@ def test_a_given_threshold_or_mask_is_obeyed_without_streaks():
         assert [entry.method for entry in result.record.slices] == ["lsr"] and not result.record.slices_left
 
 
+def test_all_that_a_given_threshold_marks_is_the_implant():
+    scan = screwed("cobalt-chrome")[0]
+    marked, result = scan.voxels[0] >= 2000, correct_metal(scan, Settings(threshold_hu=2000, slices=(0, 0)))
+    assert (result.metal.voxels[0] == marked).all() and (result.volume.voxels[0] == scan.voxels[0])[marked].all()
+
+
 def test_a_calm_slice_between_streaked_ones_is_corrected_with_them():
     streaked, calm = case()[0].voxels[0], stored(np.where(METAL, 9, anatomy()[:1])).voxels[0]
     record = correct_metal(np.stack([streaked, calm, streaked, calm, calm, calm]), spacing_mm=(2.2, 2.2, 3)).record

@@ -124,7 +124,8 @@ class MetalInCone:
         """Improve `images`, whose trace was bridged, in the slices that hold metal. `first` is their first index."""
         run, grid = self._run, self._grid
         sample = [index - first for index in indices[:: max(1, len(indices) // 4)]]
-        corrector = MetalCorrector(run, grid, body_outline(images[sample]), metal.any(0).numpy(), obey=True)
+        is_given = run.settings.threshold_hu is not None
+        corrector = MetalCorrector(run, grid, body_outline(images[sample]), metal.any(0).numpy(), is_given)
         for batch in run.batches(indices, self.z_mm, grid, corrector.searcher):
             rows = [index - first for index in batch]
             bridged, uncorrected, mask = (part[rows].to(run.device) for part in (images, scan, metal))

@@ -65,7 +65,7 @@ class MetalCorrector:
 
     Args:
         body: Where the patient lies on the grid, in any slice. Likewise `metal`.
-        obey: The user said what is metal, so it is corrected even where no streaks are seen.
+        obey: The user said what is metal, so that is the implant, and is corrected even where no streaks are seen.
         roll: See `Stack.roll`.
 
     Attributes:
@@ -112,9 +112,8 @@ class MetalCorrector:
 
     def _refined(self, slices: Slices, indices: list[int]) -> Corrected:
         # An extended scale is cut back to the usual one, or its extremes would ring in every projection.
-        capped = torch.where(slices.mask, slices.scan.clamp(max=TAUGHT_RANGE[1]), slices.scan).clamp_(
-            min=TAUGHT_RANGE[0]
-        )
+        floored = slices.scan.clamp(min=TAUGHT_RANGE[0])
+        capped = torch.where(slices.mask, floored.clamp(max=TAUGHT_RANGE[1]), floored)
         estimates, steps = self._reconstructor.estimates(replace(slices, scan=capped), self._search, indices)
         misfits_hu, evidence_mm2 = self._evidence(estimates.inpainted, estimates.prior, estimates.lost)
         fits = ((misfits_hu <= WORST_MISFIT_HU) & (evidence_mm2 >= LEAST_EVIDENCE_MM2)).tolist()
@@ -137,6 +136,8 @@ class MetalCorrector:
             else:
                 tissue[row] = slices.scan[row]
         implant = kept & (slices.scan >= DIMMEST_IMPLANT) & grow(slices.mask, REFINER_MARGIN)
+        if self._obey:
+            kept, implant = kept | slices.mask, slices.mask
         return Corrected(tissue, kept, implant, estimates.lost.clamp(max=MOST_REPLACED), records, without_streaks)
 
     def _evidence(self, images: Tensor, prior: Tensor, lost: Tensor) -> tuple[Tensor, Tensor]:
