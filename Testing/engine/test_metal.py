@@ -6,10 +6,14 @@ import pytest
 import SimpleITK as sitk
 import torch
 from engine_scenes import GRID, anatomy, ellipses, hu, phantom, rms, shared, stored, truncated, with_metal
-from lsr_ct import Grid, LsrError, Settings, Volume, correct_metal
+from lsr_ct import Grid, LsrError, Record, Settings, Volume, correct_metal
+from lsr_ct.metal.correction import MetalCorrector
+from lsr_ct.metal.reconstruction import PriorSearch, Slices
 from lsr_ct.metal.refiner import Refiner, save_refiner
+from lsr_ct.pipelines.run import Run
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Architecture, Network
+from lsr_ct.progress import silent
 from lsr_ct.simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol, metal_share
 from lsr_ct.simulation.exposure import Exposure
 from lsr_ct.simulation.hardware import Part, rod
@@ -156,6 +160,16 @@ def test_all_that_a_given_threshold_marks_is_the_implant():
     scan = screwed("cobalt-chrome")[0]
     marked, result = scan.voxels[0] >= 2000, correct_metal(scan, Settings(threshold_hu=2000, slices=(0, 0)))
     assert (result.metal.voxels[0] == marked).all() and (result.volume.voxels[0] == scan.voxels[0])[marked].all()
+
+
+@pytest.mark.parametrize(("cupped", "method"), [(True, "lsr"), (False, "nmar")])
+def test_the_bias_of_truncated_rays_is_no_misfit(cupped, method, monkeypatch):
+    scan = torch.from_numpy(case()[0].voxels[:1] / 1000 + 1).float()
+    unbiased, mask = torch.from_numpy(anatomy()[:1]), scan > 3.8
+    monkeypatch.setattr(PriorSearch, "prior_images", lambda *_: (unbiased, [0]))
+    run = Run(Record(settings=Settings(metal=True, device="cpu")), silent, 1)
+    corrector = MetalCorrector(run, GRID, unbiased[0].numpy() > 0.5, mask[0].numpy(), False, cupped=cupped)
+    assert corrector(Slices(scan + 0.15, mask, torch.ones_like(mask)), [0]).records[0].method == method
 
 
 def test_a_calm_slice_between_streaked_ones_is_corrected_with_them():

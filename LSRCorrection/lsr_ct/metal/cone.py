@@ -125,7 +125,9 @@ class MetalInCone:
         run, grid = self._run, self._grid
         sample = [index - first for index in indices[:: max(1, len(indices) // 4)]]
         is_given = run.settings.threshold_hu is not None
-        corrector = MetalCorrector(run, grid, body_outline(images[sample]), metal.any(0).numpy(), is_given)
+        corrector = MetalCorrector(
+            run, grid, body_outline(images[sample]), metal.any(0).numpy(), is_given, cupped=self._panel.truncated
+        )
         for batch in run.batches(indices, self.z_mm, grid, corrector.searcher):
             rows = [index - first for index in batch]
             bridged, uncorrected, mask = (part[rows].to(run.device) for part in (images, scan, metal))

@@ -28,6 +28,7 @@ MOST_LOST = 0.6
 """A pixel that has lost a larger share of its rays says nothing about the prior."""
 LEAST_EVIDENCE_MM2 = 400.0  # of pixels that do
 WORST_MISFIT_HU = 60.0  # simulated implants in real anatomy gave up to 55
+CUPPING_MM = 20.0  # the sigma of what counts as smooth
 NMAR_MOST_LOST = 0.4
 """NMAR needs the tissue to keep most of its rays: beyond this mean share, it removes more anatomy than streaks."""
 FAINT_ARTIFACT_HU, PLAIN_ARTIFACT_HU = 12.0, 40.0
@@ -67,13 +68,24 @@ class MetalCorrector:
         body: Where the patient lies on the grid, in any slice. Likewise `metal`.
         obey: The user said what is metal, so that is the implant, and is corrected even where no streaks are seen.
         roll: See `Stack.roll`.
+        cupped: The slices come from truncated rays. The prior removes their smooth bias, which is no misfit.
 
     Attributes:
         searcher: Gives the order of the slices; `None` for a classical method.
     """
 
-    def __init__(self, run: Run, grid: Grid, body: np.ndarray, metal: np.ndarray, obey: bool, roll: float = 0) -> None:
+    def __init__(
+        self,
+        run: Run,
+        grid: Grid,
+        body: np.ndarray,
+        metal: np.ndarray,
+        obey: bool,
+        roll: float = 0,
+        cupped: bool = False,
+    ) -> None:
         self._run, self._grid, self._obey = run, grid, obey
+        self._cupped = cupped
         self._method = run.settings.method_for(METAL_METHODS)
         self._reconstructor = Reconstructor(run, grid)
         self.projector, self.searcher = self._reconstructor.projector, None
@@ -144,7 +156,10 @@ class MetalCorrector:
         """For each slice, the prior's misfit in HU to the tissue that kept enough rays, and that tissue's mm²."""
         trusted = (images > TISSUE) & (lost < MOST_LOST)
         area_mm2 = trusted.sum((1, 2)) * float(np.prod(self._grid.pixel_mm))
-        return misfit_hu(images - prior, trusted, min(self._grid.pixel_mm)), area_mm2
+        difference, pixel_mm = (images - prior) * trusted, min(self._grid.pixel_mm)
+        if self._cupped:
+            difference -= blur(difference, CUPPING_MM / pixel_mm) / blur(trusted, CUPPING_MM / pixel_mm).clamp(min=0.01)
+        return misfit_hu(difference, trusted, pixel_mm), area_mm2
 
     def _nmar_helps(self, slices: Slices, estimates: Estimates, row: int) -> bool:
         """Judged on the scan alone, since the prior was rejected."""

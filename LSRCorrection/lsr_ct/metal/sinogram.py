@@ -54,7 +54,9 @@ class MetalInRays:
             run.note("No metal was found, so no ray was replaced for it.")
             return
 
-        corrector = MetalCorrector(run, grid, body, finder.anywhere(indices), not finder.automatic)
+        corrector = MetalCorrector(
+            run, grid, body, finder.anywhere(indices), not finder.automatic, cupped=measurement.truncated
+        )
         for batch in run.batches(indices, measurement.positions_mm, grid, corrector.searcher):
             scan = run.images(hu[batch].astype(np.float32))
             mask = corrector.masks(finder, scan, batch)
