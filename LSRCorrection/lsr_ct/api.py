@@ -134,12 +134,13 @@ def correct_sinogram(
         measured: True for the rays to keep; of the sinogram's shape, or one slice's.
         keep_sinogram: Return the completed sinogram as well.
     """
+    from . import paper
     from .pipelines.sinogram import correct_sinogram
     from .tomo.scan import ScanGeometry
 
     _require("geometry", geometry, ScanGeometry, "a ScanGeometry, or call correct_projections for a cone")
     chosen, size = _ray_settings(sinogram, settings, size, measured, progress)
-    return retrying(correct_sinogram, chosen)(
+    return retrying(paper.correct_sinogram if chosen.as_published else correct_sinogram, chosen)(
         sinogram, geometry, chosen, size=size, measured=measured, keep_sinogram=keep_sinogram, progress=progress
     )
 
@@ -160,6 +161,11 @@ def correct_projections(
 
     _require("geometry", geometry, ConeGeometry, "a ConeGeometry, or call correct_sinogram for a fan")
     chosen, size = _ray_settings(projections, settings, size, measured, progress)
+    if chosen.as_published:
+        raise LsrError(
+            "The paper's recipe fits one slice to its own rays, and a cone's rays cross many slices. "
+            "Choose the default recipe."
+        )
     return retrying(correct_projections, chosen)(
         projections, geometry, chosen, size=size, measured=measured, keep_sinogram=keep_sinogram, progress=progress
     )

@@ -63,7 +63,11 @@ def correct(
         finder.report(record, with_metal)
         result = dataclasses.replace(result, metal=stack.blank(np.uint8))
 
-    if with_metal or cut:
+    if with_metal and settings.as_published:
+        from . import paper
+
+        result = paper.correct_metal(stack, finder, with_metal, record, progress)
+    elif with_metal or cut:
         # Importing torch takes a second, which a scan with nothing to correct need not wait for.
         from .metal.volume import correct_metal
         from .pipelines.run import Run

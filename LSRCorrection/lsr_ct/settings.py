@@ -93,6 +93,11 @@ class Settings:
         """The user's own model and refiner, as far as they are given."""
         return [path for path in (self.model, self.refiner) if path]
 
+    @property
+    def as_published(self) -> bool:
+        """Whether `paper.py` does the work. A classical method has no recipe."""
+        return self.recipe == "paper" and self.method == "lsr"
+
     def method_for(self, methods: tuple[str, ...]) -> str:
         """The method for the task that has these. Where both tasks run, a classical choice is classical for both."""
         if self.method in methods:

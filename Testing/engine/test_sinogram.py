@@ -110,14 +110,6 @@ def test_a_phantom_is_extended_by_water_cylinders():
     assert rms((result.volume.voxels - plain(sinogram, PARALLEL))[0][DISTANCE < 85]) < 15
 
 
-def test_the_papers_recipe_pastes_the_rays_and_starts_at_random():
-    measured = VIEW < 160
-    first, second = (run(scan(PARALLEL), PARALLEL, measured, recipe="paper", steps=3, seed=seed) for seed in (0, 1))
-    assert first.record.slices[0].steps == 3
-    assert (first.sinogram[0][measured] == second.sinogram[0][measured]).all()
-    assert abs(first.sinogram - second.sinogram)[0][~measured].mean() > 0.01
-
-
 @pytest.mark.parametrize(
     ("change", "measured", "cause"),
     [

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..io.pictures import Tile
+from ..paper import FIRST_STEPS, NEXT_STEPS, fit_latents, random_latents
 from ..prior.prior import Prior
-from ..prior.search.descent import Schedule, minimise
-from ..prior.search.misfits import ray_misfit
-from ..prior.search.searcher import PAPER_STEPS
 from ..simulation.masks import within_field
 from ..simulation.materials import MU_WATER_PER_MM
 from ..simulation.pose import Pose
@@ -32,18 +29,14 @@ def search_pictures(case: Case, plan: Plan, prior: Prior, device: torch.device) 
     truths = case.images(case.indices[:2], projector.grid, Pose()).to(device)
     sinograms = projector.project(truths)
     inside = within_field(projector.rays, PAPER_RADIUS_MM, device)
-    misfit = ray_misfit(projector, sinograms, inside.to(sinograms).expand_as(sinograms), plain=True)
-    noise = np.random.default_rng(abs(plan.settings.seed)).standard_normal(
-        _latents(prior, truths[:1]).shape, np.float32
-    )
 
     def search(row: int, start: Tensor, steps: int) -> Tensor:
-        schedule = Schedule(steps=steps, adam_share=0.8, tolerance=0)
-        return minimise(lambda latents: misfit(prior.decode(latents), [row]), start, schedule)[0]
+        return fit_latents(lambda z: projector.project(prior.decode(z)), sinograms[row], inside, start, steps)
 
-    rows, start = [], torch.from_numpy(noise).to(device)
+    rows, start = [], random_latents(prior, abs(plan.settings.seed)).to(device)
     for row, truth in enumerate(hounsfield(truths)):
-        most = PAPER_STEPS[row] if plan.settings.steps is None else min(PAPER_STEPS[row], plan.settings.steps)
+        most = (FIRST_STEPS, NEXT_STEPS)[row]
+        most = most if plan.settings.steps is None else min(most, plan.settings.steps)
         tiles = [Tile(truth, ("Truth", "Truth of the next slice")[row])]
         for steps in sorted({round(share * most) for share in SHARES_SHOWN[row]}):
             found = search(row, start, steps)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..api import correct_sinogram
 from ..correction import correct
-from ..pipelines.sinogram import correct_sinogram
 from ..result import Result
 from ..simulation.implants import KINDS, place_implants
 from ..simulation.materials import MU_WATER_PER_MM

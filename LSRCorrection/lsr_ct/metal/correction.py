@@ -92,7 +92,6 @@ class MetalCorrector:
         if run.learned:
             self._search = PriorSearch(run, grid, body, metal, roll)
             self.searcher = self._search.searcher
-        if run.learned and not run.paper:
             self._refiner, run.record.refiner_sha256 = load_refiner(run.settings.refiner, run.device)
 
     def masks(self, finder: MetalFinder, scan: Tensor, indices: list[int]) -> Tensor:
@@ -107,19 +106,11 @@ class MetalCorrector:
         return mask
 
     def __call__(self, slices: Slices, indices: list[int]) -> Corrected:
-        if self._run.learned and not self._run.paper:
+        if self._run.learned:
             return self._refined(slices, indices)
         trace = Trace(self.projector, slices.mask)
         lost, records = trace.lost(), slice_records(indices, "metal", self._method)
-        if self._method == "nmar":
-            tissue = _nmar(slices.scan, trace)
-        elif self._method == "linear":
-            tissue = trace.inpaint(slices.scan)
-        else:
-            # As published, the prior's rays are pasted into the trace.
-            prior, steps = self._search.prior_images(slices, trace.inpaint(slices.scan), lost, indices)
-            tissue = slices.scan + trace.reconstruct(self.projector.project(prior - slices.scan) * trace.rays)
-            records = slice_records(indices, "metal", "lsr", self._evidence(tissue, prior, lost)[0], steps)
+        tissue = _nmar(slices.scan, trace) if self._method == "nmar" else trace.inpaint(slices.scan)
         return Corrected(tissue, slices.mask, slices.mask, lost.clamp(max=MOST_REPLACED), records, [])
 
     def _refined(self, slices: Slices, indices: list[int]) -> Corrected:

@@ -110,7 +110,7 @@ class PriorSearch:
         whole = _span_mm(body | metal, grid)
         implants = _span_mm(metal, grid) + np.array([-1, 1]) * CANVAS_MARGIN_MM
         zoom = max(np.clip(1.05 * np.diff(whole).max() / native_mm, *ZOOMS), np.diff(implants).max() / native_mm)
-        if run.paper or not run.prior.architecture.reads_damage:
+        if not run.prior.architecture.reads_damage:
             zoom = max(zoom, 1)
         half_mm = zoom * native_mm / 2
         down, right = whole.mean(1).clip(implants[:, 1] - half_mm, implants[:, 0] + half_mm)
@@ -135,7 +135,7 @@ class PriorSearch:
         def misfit() -> Misfit:
             crossed_mm = self._projector.project(blur(canvas.there(slices.mask), 0.5))
             rays = self._projector.project(canvas.there(linear))
-            return ray_misfit(self._projector, rays, (1 - 2 * crossed_mm).clamp(0, 1), plain=self._run.paper)
+            return ray_misfit(self._projector, rays, (1 - 2 * crossed_mm).clamp(0, 1))
 
         images, steps = self.searcher.solve(indices, start, misfit)
         return torch.lerp(blur(linear, 1.2), canvas.back(images), canvas.reach), steps

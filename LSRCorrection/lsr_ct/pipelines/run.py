@@ -25,7 +25,6 @@ class Run:
         self.settings, self.record = record.settings, record
         self.device = choose_device(self.settings.device)
         self.learned = self.settings.method == "lsr"
-        self.paper = self.settings.recipe == "paper"
         record.device = self.device.type
         self._progress, self._done, self._total = progress, 0, total
         progress(0, total)

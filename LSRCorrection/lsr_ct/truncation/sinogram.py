@@ -55,10 +55,8 @@ class Filler:
             return
         used = completion.widen(torch.from_numpy(measurement.used)[None])[0].numpy()
         zoom = max(0.6, (reach_mm + 6 * (not measurement.truncated)) / (run.prior.canvas().size_mm[0] / 2))
-        learned = LearnedCompletion(
-            run, completion.rays, used, max(zoom, 1) if run.paper else zoom, truncated=measurement.truncated
-        )
-        if measurement.truncated and used.any(1).all() and run.prior.architecture.reads_damage and not run.paper:
+        learned = LearnedCompletion(run, completion.rays, used, zoom, truncated=measurement.truncated)
+        if measurement.truncated and used.any(1).all() and run.prior.architecture.reads_damage:
             sample = sorted({len(measurement) * sixth // 6 for sixth in (1, 3, 5)})
             if cause := learned.why_not(*map(completion.widen, measurement.read(sample, run.device))):
                 run.note(f"The model does not fit this scan ({cause}), so water cylinders extended it.")
@@ -138,9 +136,9 @@ class LearnedCompletion:
         estimate, _, coverage = self._estimate(coarse, weights)
 
         def misfit() -> Misfit:
-            on_rays = ray_misfit(self._coarse_projector, coarse, weights, plain=self._run.paper)
+            on_rays = ray_misfit(self._coarse_projector, coarse, weights)
             terms: list[tuple[float, Misfit]] = [(1, lambda images, rows: on_rays(images * self._support, rows))]
-            if self._truncated and not self._run.paper:
+            if self._truncated:
                 # The measured rays hardly fix the level inside the field, so a free search drifts away from it.
                 held = pixel_misfit(estimate.images, (coverage == 1).float(), block=max(1, self._grid.shape[0] // 16))
                 terms += [(HOLD, held), (SHARPEN, vagueness(coverage < 1))]
@@ -149,11 +147,10 @@ class LearnedCompletion:
         images, steps = self.searcher.solve(indices, estimate, misfit)
         images = images * self._support
         generated = self._projector.project(images)
-        if not self._run.paper:
-            # Carry the last of the misfit into the generated rays, so that they join the measured ones without a step.
-            residual = blur((sinograms - generated) * measured, (0, 1.5)) / blur(measured, (0, 1.5)).clamp(min=1e-3)
-            fade = torch.exp(past_the_ends(measured) * (-self._rays.centre_bin_mm / FADE_MM))
-            generated = generated + bridge(residual, measured) * fade
+        # Carry the last of the misfit into the generated rays, so that they join the measured ones without a step.
+        residual = blur((sinograms - generated) * measured, (0, 1.5)) / blur(measured, (0, 1.5)).clamp(min=1e-3)
+        fade = torch.exp(past_the_ends(measured) * (-self._rays.centre_bin_mm / FADE_MM))
+        generated = generated + bridge(residual, measured) * fade
         records = slice_records(indices, task, "lsr", self._misfit_hu(images, coarse, weights, coverage), steps)
         return torch.where(measured, sinograms, generated), records
 

@@ -12,10 +12,10 @@ Misfit = Callable[[Tensor, list[int]], Tensor]
 """From the images of some rows of a batch, and those rows, to each one's misfit."""
 
 
-def ray_misfit(projector: Projector, rays: Tensor, weights: Tensor, *, plain: bool = False) -> Misfit:
+def ray_misfit(projector: Projector, rays: Tensor, weights: Tensor) -> Misfit:
     """`|M (X D(z) - q)|^2`, Eq. 2 of Kabelac et al. (Med Phys 2025), as a mean over the measured rays.
 
-    Unless `plain`, it is taken mostly on the differences between neighbouring bins. That weighs edges as the
+    It is taken mostly on the differences between neighbouring bins. That weighs edges as the
     reconstruction does, and converges about three times as fast. The finest differences are softened: fitting them
     teaches the decoder the resampling, not the patient.
     """
@@ -25,8 +25,6 @@ def ray_misfit(projector: Projector, rays: Tensor, weights: Tensor, *, plain: bo
     def misfit(images: Tensor, rows: list[int]) -> Tensor:
         residual = projector.project(images) - rays[rows]
         level = (weights[rows] * residual**2).mean((1, 2))
-        if plain:
-            return level
         return (blur(pairs[rows] * residual.diff(), (0, 0.5)) ** 2).mean((1, 2)) + 1e-3 * level
 
     return misfit

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +16,7 @@ from .descent import Objective, Schedule, minimise
 from .misfits import Misfit
 
 CHAIN_LENGTH = 8
-PAPER_STEPS = 500, 30  # from a random start, and from the previous slice
+RANDOM_STEPS = 500, 30  # from a random start, and from the previous slice
 JUMP = 0.3  # neighbours whose estimates differ by this share of their mass show other anatomy
 
 
@@ -43,22 +42,21 @@ class Searcher:
 
     def __init__(self, prior: Prior, settings: Settings, effort: Effort) -> None:
         self.prior, self._effort, self._seed = prior, effort, settings.seed
-        self.paper = settings.recipe == "paper"
-        self._chained = self.paper or settings.start == "previous"
-        self._random = self.paper or settings.start == "random"
+        self._chained = settings.start == "previous"
+        self._random = settings.start == "random"
         steps = effort.first_steps, effort.next_steps
         if self._random:
-            steps = PAPER_STEPS
+            steps = RANDOM_STEPS
         elif not prior.architecture.reads_damage:
-            steps = 4 * PAPER_STEPS[1], PAPER_STEPS[1]
+            steps = 4 * RANDOM_STEPS[1], RANDOM_STEPS[1]
         if settings.steps is not None:
-            steps = settings.steps, min(settings.steps, steps[1] if self.paper else max(steps[1], settings.steps // 3))
+            steps = settings.steps, min(settings.steps, max(steps[1], settings.steps // 3))
         self._steps = steps
         self.searches = self._random or steps[0] > 0
         self._previous: dict[int, tuple[Tensor, Tensor]] = {}
 
     def batches(self, indices: Sequence[int], positions_mm: np.ndarray, width: int) -> Iterator[list[int]]:
-        length = sys.maxsize if self.paper else CHAIN_LENGTH if self._chained and self.searches else 1
+        length = CHAIN_LENGTH if self._chained and self.searches else 1
         return side_by_side(indices, positions_mm, length, width)
 
     def solve(
@@ -70,7 +68,7 @@ class Searcher:
         # Latents are searched as a displacement from an origin, and it is the displacement that a chain passes on.
         origin = torch.zeros_like(estimate.latents) if self._random else estimate.latents
         offset = (estimate.images - estimate.decoded) * (not self._random)
-        pull, misfit = 0 if self.paper else self._effort.pull, make_misfit()
+        pull, misfit = self._effort.pull, make_misfit()
 
         def objective(rows: list[int]) -> Objective:
             def loss(moved: Tensor) -> Tensor:
@@ -93,7 +91,7 @@ class Searcher:
     def _follows(self, index: int, image: Tensor) -> bool:
         if index - 1 not in self._previous:
             return False
-        return self.paper or bool((image - self._previous[index - 1][1]).abs().mean() < JUMP * image.abs().mean())
+        return bool((image - self._previous[index - 1][1]).abs().mean() < JUMP * image.abs().mean())
 
     def _start(self, index: int, following: bool, like: Tensor) -> Tensor:
         if following:
@@ -105,5 +103,5 @@ class Searcher:
 
     def _schedule(self, steps: int, following: bool) -> Schedule:
         if self._random:
-            return Schedule(steps=steps, adam_share=0.8, tolerance=0 if self.paper else 0.001)
+            return Schedule(steps=steps, adam_share=0.8, tolerance=0.001)
         return Schedule(steps=steps, rate=self._effort.rate * (0.4 if following else 1))
