@@ -7,9 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import LsrError as LsrError
+from .record import VERSION
 from .record import Record as Record
+from .record import Result as Result
 from .settings import Settings as Settings
-from .version import VERSION
 
 if TYPE_CHECKING:
     from .api import correct_metal as correct_metal
@@ -18,12 +19,11 @@ if TYPE_CHECKING:
     from .api import correct_truncation as correct_truncation
     from .api import read as read
     from .api import write as write
-    from .result import Result as Result
     from .tomo.backends import make_projector as make_projector
-    from .tomo.cone.geometry import ConeGeometry as ConeGeometry
+    from .tomo.geometry import ConeGeometry as ConeGeometry
     from .tomo.geometry import Grid as Grid
     from .tomo.geometry import Rays as Rays
-    from .tomo.scan import ScanGeometry as ScanGeometry
+    from .tomo.geometry import ScanGeometry as ScanGeometry
     from .volume.volume import Volume as Volume
 
 __version__ = VERSION
@@ -35,12 +35,11 @@ _MODULES = {
     "correct_truncation": "api",
     "read": "api",
     "write": "api",
-    "ConeGeometry": "tomo.cone.geometry",
-    "Result": "result",
+    "ConeGeometry": "tomo.geometry",
     "make_projector": "tomo.backends",
     "Grid": "tomo.geometry",
     "Rays": "tomo.geometry",
-    "ScanGeometry": "tomo.scan",
+    "ScanGeometry": "tomo.geometry",
     "Volume": "volume.volume",
 }
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import SimpleITK as sitk
 
-from .correction import correct
 from .device import retrying
 from .errors import LsrError
 from .io.atomic import PathLike
@@ -19,15 +18,14 @@ from .io.mask import place_mask
 from .io.provenance import StoredVolume
 from .io.read import read_volume
 from .io.write import Outputs
-from .progress import Progress, silent
-from .result import Result
+from .pipelines.volume import correct
+from .record import Progress, Result, silent
 from .settings import Settings
 from .volume.checks import check_shape, check_volume
 from .volume.volume import Volume
 
 if TYPE_CHECKING:
-    from .tomo.cone.geometry import ConeGeometry
-    from .tomo.scan import ScanGeometry
+    from .tomo.geometry import ConeGeometry, ScanGeometry
 
 Scan = sitk.Image | np.ndarray | Volume
 Spacing = tuple[float, float, float]
@@ -136,7 +134,7 @@ def correct_sinogram(
     """
     from . import paper
     from .pipelines.sinogram import correct_sinogram
-    from .tomo.scan import ScanGeometry
+    from .tomo.geometry import ScanGeometry
 
     _require("geometry", geometry, ScanGeometry, "a ScanGeometry, or call correct_projections for a cone")
     chosen, size = _ray_settings(sinogram, settings, size, measured, progress)
@@ -157,7 +155,7 @@ def correct_projections(
 ) -> Result:
     """Complete cone-beam projections `[row, view, bin]` and reconstruct them by FDK. See `correct_sinogram`."""
     from .pipelines.cone import correct_projections
-    from .tomo.cone.geometry import ConeGeometry
+    from .tomo.geometry import ConeGeometry
 
     _require("geometry", geometry, ConeGeometry, "a ConeGeometry, or call correct_sinogram for a fan")
     chosen, size = _ray_settings(projections, settings, size, measured, progress)

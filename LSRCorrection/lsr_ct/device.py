@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ from .errors import DeviceError
 if TYPE_CHECKING:
     import torch
 
-    from .result import Result
+    from .record import Result
     from .settings import Settings
 
 Arguments = ParamSpec("Arguments")
@@ -84,3 +85,8 @@ def retrying(correct: Callable[Arguments, Result], settings: Settings) -> Callab
             gc.collect()  # The failed attempt's tensors hold the card's memory until then.
 
     return run
+
+
+def wait_briefly() -> None:
+    """Keep idle threads from spinning for long, which halves the speed on a busy machine. Call before torch loads."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")

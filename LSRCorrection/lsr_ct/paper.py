@@ -26,19 +26,15 @@ from .metal.trace import Trace, virtual_rays
 from .pipelines.run import hounsfield, percent
 from .pipelines.sinogram import output_grid
 from .prior.prior import Prior
-from .progress import Progress, silent
-from .record import Record, SliceRecord
-from .result import Result
+from .record import Progress, Record, Result, SliceRecord, silent
 from .settings import Settings
 from .tomo.backends import make_projector
 from .tomo.completion import Completion
-from .tomo.geometry import Grid, Rays
-from .tomo.inpainting import bridge
+from .tomo.geometry import Grid, Rays, ScanGeometry
+from .tomo.inpainting import interpolate_gaps
 from .tomo.measurement import Measurement
-from .tomo.projector import Projector
+from .tomo.projector import Projector, metal_trace
 from .tomo.resampling import Resampler
-from .tomo.scan import ScanGeometry
-from .tomo.trace import metal_trace
 from .volume.stack import Stack
 from .volume.volume import Volume
 
@@ -199,7 +195,7 @@ class _MetalInSinogram:
         within = grid.distance_mm() < scan.radius_mm - RIM_PIXELS * grid.pixel_mm[0] * scan.truncated
         hu = np.empty((len(scan), *grid.shape), np.int16)
         for index in range(len(scan)):
-            image = self._projector.fbp(bridge(*scan.read([index], device)), record.settings.filter)
+            image = self._projector.fbp(interpolate_gaps(*scan.read([index], device)), record.settings.filter)
             hu[index] = np.where(within, hounsfield(image)[0].round().clip(-32768, 32767), -1000)
         self._finder = finder_in(hu, grid, scan.geometry.slice_mm, record)
         self.slices = self._finder.slices(range(len(scan)))
@@ -207,7 +203,7 @@ class _MetalInSinogram:
     def in_slice(self, index: int) -> tuple[Tensor, Tensor]:
         """The trace `[1, view, bin]`, and the metal `[row, column]` on the output's grid."""
         metal = torch.tensor(self._finder.mask(index)[None], device=self._projector.device)
-        return metal_trace(metal, self._projector), self._to_output.there(metal)[0] > 0.5
+        return metal_trace(metal, self._projector), self._to_output.to_target(metal)[0] > 0.5
 
 
 def correct_metal(stack: Stack, finder: MetalFinder, indices: list[int], record: Record, progress: Progress) -> Result:

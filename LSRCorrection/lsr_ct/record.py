@@ -1,17 +1,24 @@
-"""The account of one run. It holds nothing that identifies a patient."""
+"""What a correction hands back: its progress, its result and its record. The record identifies no patient."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from .errors import LsrError
 from .settings import Settings
-from .version import VERSION
 
+if TYPE_CHECKING:
+    import numpy as np
+
+    from .volume.volume import Volume
+
+VERSION = "0.1.0"
+"""The release number, which the package, the extension and every record share."""
 RECORD_VERSION = 2
 LEFT = {"no-streaks": "the metal casts no streaks", "no-evidence": "no method can be trusted"}
 """Why a slice with metal may be left as it is."""
@@ -103,3 +110,31 @@ def _slices(indices: Sequence[int]) -> str:
     runs = [list(run) for _, run in itertools.groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0])]
     spans = [f"{run[0][1]} to {run[-1][1]}" if len(run) > 1 else f"{run[0][1]}" for run in runs]
     return f"slice{'s' * (len(indices) > 1)} {', '.join(spans)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A corrected volume and the account of it.
+
+    Attributes:
+        volume: The input's grey scale, storage order and spacing. An extended field adds whole voxels around it.
+        generated: On the same grid, the percentage (uint8) of each voxel's rays that were generated, not measured.
+            It includes what earlier runs generated, and holds `COPIED` where a reference scan gave the value.
+        metal: On the same grid, 1 in the implant without its glow; `None` unless metal was looked for.
+        record: What was done.
+        sinogram: The completed sinogram in the input's units, if one was asked for.
+    """
+
+    volume: Volume
+    generated: Volume
+    record: Record
+    metal: Volume | None = None
+    sinogram: np.ndarray | None = None
+
+
+Progress = Callable[[int, int], None]
+"""Called with (work done, total work). An exception raised in it cancels the job."""
+
+
+def silent(done: int, total: int) -> None:
+    """Report to nobody."""

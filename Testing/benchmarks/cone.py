@@ -17,10 +17,9 @@ import torch
 from lsr_ct.io.pictures import Tile, write_sheet
 from lsr_ct.pipelines.cone import correct_projections
 from lsr_ct.settings import Settings
-from lsr_ct.tomo.cone.fdk import BackProjection
-from lsr_ct.tomo.cone.geometry import ConeGeometry
+from lsr_ct.tomo.cone import BackProjection
 from lsr_ct.tomo.extrapolation import water_cylinder
-from lsr_ct.tomo.geometry import Grid, Rays, centred, even_angles
+from lsr_ct.tomo.geometry import ConeGeometry, Grid, Rays, centred, even_angles
 from scipy import ndimage
 
 MU, SOURCE_MM, DETECTOR_MM, FIELD_MM = 0.02, 750.0, 1200.0, 200.0

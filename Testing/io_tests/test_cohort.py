@@ -19,8 +19,7 @@ from lsr_ct.cohort.summary import write_summary
 from lsr_ct.io.atomic import PARTIAL_PREFIX
 from lsr_ct.io.pictures import before_and_after
 from lsr_ct.io.read import read_volume
-from lsr_ct.record import Record
-from lsr_ct.result import Result
+from lsr_ct.record import Record, Result
 from lsr_ct.settings import Settings
 from lsr_ct.volume.volume import Volume
 from PIL import Image

@@ -13,9 +13,8 @@ from lsr_ct.cli import bar
 from lsr_ct.cli.main import build_parser, main
 from lsr_ct.cli.options import settings_from
 from lsr_ct.io.read import read_volume
-from lsr_ct.record import Record
+from lsr_ct.record import VERSION, Record
 from lsr_ct.settings import Settings
-from lsr_ct.version import VERSION
 
 QUICK = "--method linear --device cpu"
 STOP_WHILE_WRITING = """

@@ -23,8 +23,7 @@ from file_samples import (
 from lsr_ct.errors import LsrError
 from lsr_ct.io.dicom.write import write_series
 from lsr_ct.io.read import read_volume
-from lsr_ct.record import Record, SliceRecord
-from lsr_ct.result import Result
+from lsr_ct.record import Record, Result, SliceRecord
 from lsr_ct.settings import Settings
 from lsr_ct.volume.volume import Volume
 from pydicom.dataelem import RawDataElement

@@ -4,8 +4,7 @@ import math
 import pytest
 from lsr_ct.errors import LsrError
 from lsr_ct.io.sinograms import read_geometry, write_geometry
-from lsr_ct.tomo.geometry import Rays, even_angles
-from lsr_ct.tomo.scan import ScanGeometry
+from lsr_ct.tomo.geometry import Rays, ScanGeometry, even_angles
 
 PLAIN = {"beam": "parallel", "views": 4, "arc_deg": 180, "bin_mm": 1.5, "slice_mm": 3, "mu_water_per_mm": 0.02}
 

@@ -10,8 +10,8 @@ from lsr_ct.simulation.implants import Implant
 from lsr_ct.simulation.scanner import Damage, Scanner, scanner_rays
 from lsr_ct.tomo.backends import make_projector
 from lsr_ct.tomo.extrapolation import water_cylinder
-from lsr_ct.tomo.inpainting import bridge
-from lsr_ct.tomo.trace import metal_trace
+from lsr_ct.tomo.inpainting import interpolate_gaps
+from lsr_ct.tomo.projector import metal_trace
 from lsr_ct.truncation.baselines import Ellipse, adt
 from research_scans import GRID, person
 
@@ -86,7 +86,8 @@ def test_nmar_beats_linear_interpolation_which_beats_nothing(beam):
     measured = ~metal_trace(scan.metal > 0, projector)
     normalised = nmar(scan.sinogram, measured, scan.metal > 0, projector)
     errors = [
-        (s - scan.true_sinogram).abs().mean() for s in (normalised, bridge(scan.sinogram, measured), scan.sinogram)
+        (s - scan.true_sinogram).abs().mean()
+        for s in (normalised, interpolate_gaps(scan.sinogram, measured), scan.sinogram)
     ]
     assert errors[0] < 0.8 * errors[1] < 0.2 * errors[2]
     assert torch.equal(normalised[measured], scan.sinogram[measured])

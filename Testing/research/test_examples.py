@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lsr_ct.errors import LsrError
 from lsr_ct.prior.model_file import load_model
-from lsr_ct.progress import silent
+from lsr_ct.record import silent
 from lsr_ct.simulation.phantom import torso
 from lsr_ct.tomo.geometry import Grid
 from lsr_ct.training.augmentation import augment

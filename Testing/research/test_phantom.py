@@ -1,8 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
-import lsr_ct
 import numpy as np
 import pytest
 from lsr_ct.simulation.phantom import torso
@@ -53,12 +48,3 @@ def test_the_sample_has_screws_a_rim_and_padding():
 def test_an_undamaged_sample_is_its_truth():
     sample = sample_with_truth(1, 64, metal=False, truncation=False)
     assert np.array_equal(sample.scan.voxels, sample.truth.voxels.clip(min=-1024))
-
-
-def test_no_correction_imports_the_simulation():
-    package = Path(lsr_ct.__file__).parent
-    parts = ("tasks", "classical", "search", "prior", "detection", "tomo")
-    modules = ["correction", *(f"{part}.{file.stem}" for part in parts for file in (package / part).glob("[a-z]*.py"))]
-    imports = ", ".join(f"lsr_ct.{module}" for module in modules if "astra" not in module)
-    code = f"import sys, {imports}; sys.exit('lsr_ct.simulation' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 from lsr_ct.cli.main import main
-from lsr_ct.correction import correct
 from lsr_ct.errors import LsrError
+from lsr_ct.pipelines.volume import correct
 from lsr_ct.prior.model_file import load_model
 from lsr_ct.prior.skin import SkinNetwork
 from lsr_ct.settings import Settings

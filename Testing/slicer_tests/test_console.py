@@ -11,7 +11,7 @@ from slicer_tests import scenes
 
 
 def test_metal_in_a_moved_sagittal_volume(logic, scene):
-    from lsr_ct.correction import correct
+    from lsr_ct.pipelines.volume import correct
 
     storage = (2, 0, 1), (True, False, True)
     scan = scenes.restored(scenes.sample(), *storage)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lsr_ct.errors import LsrError
-from lsr_ct.version import VERSION
+from lsr_ct.record import VERSION
 from packaging.requirements import Requirement
 from packaging.version import Version
 

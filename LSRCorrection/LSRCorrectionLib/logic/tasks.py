@@ -12,8 +12,7 @@ from typing import Any
 import lsr_ct
 import numpy as np
 from lsr_ct.errors import LsrError
-from lsr_ct.record import Record
-from lsr_ct.result import Result
+from lsr_ct.record import Record, Result
 from lsr_ct.settings import Settings
 from lsr_ct.volume.volume import COPIED, StatedFields, Volume
 
@@ -109,9 +108,9 @@ def _sample(exchange: Exchange, request: Message) -> None:
 
 
 def _correct(exchange: Exchange, request: Message) -> None:
-    from lsr_ct.correction import correct
     from lsr_ct.device import retrying
     from lsr_ct.io.provenance import WHOLLY_GENERATED, generated_statement, pack_map
+    from lsr_ct.pipelines.volume import correct
 
     settings = Settings.from_dict(request["settings"])
     reference = exchange.volume("reference") if exchange.has("reference.json") else None

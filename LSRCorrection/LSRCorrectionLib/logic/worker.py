@@ -13,8 +13,8 @@ import time
 import traceback
 from pathlib import Path
 
+from lsr_ct.device import wait_briefly
 from lsr_ct.errors import ChoiceError, DeviceError, LsrError, as_lsr_error
-from lsr_ct.threads import wait_briefly
 
 from . import tasks
 from .tasks import Exchange

@@ -25,10 +25,10 @@ def register(subparsers: argparse._SubParsersAction) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
-    from ..correction import correct
     from ..io.outputs import check_outputs
     from ..io.pictures import Tile, write_sheet
     from ..io.write import write_volume
+    from ..pipelines.volume import correct
     from ..simulation.sample import FIELD_MM, on_grid_of, sample_with_truth
 
     paths = [arguments.folder / name for name in FILES]

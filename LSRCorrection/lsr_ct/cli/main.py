@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
+from ..device import wait_briefly
 from ..errors import explain
-from ..threads import wait_briefly
-from ..version import VERSION
+from ..record import VERSION
 from . import batch, demo, evaluate, simulate, sinogram, train, volume
 
 COMMANDS = (volume, sinogram, batch, demo, simulate, train, evaluate)

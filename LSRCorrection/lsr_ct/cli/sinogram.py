@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ..api import correct_projections, correct_sinogram
     from ..io.sinograms import read_geometry, read_measured, read_sinogram
     from ..io.write import Outputs
-    from ..tomo.cone.geometry import ConeGeometry
+    from ..tomo.geometry import ConeGeometry
     from ..volume.checks import check_memory
 
     settings = options.settings_from(arguments)

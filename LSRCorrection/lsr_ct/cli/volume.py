@@ -71,8 +71,8 @@ def add_tasks(
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..cohort.files import Inputs, correct_file
     from ..io.write import Outputs
-    from ..pipelines.files import Inputs, correct_file
 
     settings = options.settings_from(arguments)
     if arguments.mask and settings.threshold_hu is not None:

@@ -15,7 +15,7 @@ from ..errors import LsrError
 from ..io.atomic import PARTIAL_PREFIX
 from ..io.find import Source, find_scans
 from ..io.outputs import check_apart, check_writable
-from ..progress import Progress, silent
+from ..record import Progress, silent
 from ..settings import Settings
 from .job import Job, Outcome
 from .summary import read_summary, write_summary

@@ -11,11 +11,10 @@ from typing import Any
 from ..errors import LsrError, explain
 from ..io.find import Source
 from ..io.write import Outputs
-from ..pipelines.files import Inputs, correct_file
-from ..record import Record
+from ..record import VERSION, Record
 from ..settings import Settings
-from ..version import VERSION
 from ..volume.spacing import GapError
+from .files import Inputs, correct_file
 from .folder import ResultFolder, digest
 
 RECORD_FILE = "record.json"

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from ..errors import LsrError
-from ..version import VERSION
+from ..record import VERSION
 from .job import Job, Outcome
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from scipy import ndimage
 from ..device import choose_device
 from ..io.pictures import Tile
 from ..prior.prior import Prior
-from ..progress import Progress, silent
+from ..record import Progress, silent
 from ..training.scans import Screening, find_patients
 from .cases import choose_cases
 from .findings import Findings, Row

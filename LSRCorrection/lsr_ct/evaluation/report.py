@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from ..io.atomic import atomic_path
 from ..io.pictures import sheet
-from ..version import VERSION
+from ..record import VERSION
 from .findings import FIGURES, Distance, Findings, Row
 from .plan import EXPERIMENTS
 

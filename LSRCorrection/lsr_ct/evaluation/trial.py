@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from ..api import correct_sinogram
-from ..correction import correct
-from ..result import Result
+from ..pipelines.volume import correct
+from ..record import Result
 from ..simulation.implants import KINDS, place_implants
 from ..simulation.materials import MU_WATER_PER_MM
 from ..simulation.pose import Pose, random_scale, random_shift
 from ..simulation.sample import on_grid_of
 from ..simulation.scanner import Damage
 from ..simulation.simulate import Simulation
-from ..tomo.scan import ScanGeometry
+from ..tomo.geometry import ScanGeometry
 from ..volume.volume import Volume
 from .cases import Case
 from .metrics import metal_figures, truncation_figures

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ..result import Result
+from ..record import Result
 from ..volume.hounsfield import AIR_HU
 from ..volume.stack import Stack
 from ..volume.volume import Volume

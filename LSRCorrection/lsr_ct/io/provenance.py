@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import LsrError
-from ..result import Result
+from ..record import Result
 from ..volume.spacing import resample_labels
 from ..volume.volume import COPIED, Volume
 

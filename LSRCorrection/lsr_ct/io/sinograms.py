@@ -13,9 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import LsrError
-from ..tomo.cone.geometry import CONE_BEAM, ConeGeometry
-from ..tomo.geometry import BEAMS, Rays, even_angles
-from ..tomo.scan import ScanGeometry
+from ..tomo.geometry import BEAMS, CONE_BEAM, ConeGeometry, Rays, ScanGeometry, even_angles
 from .atomic import atomic_path
 
 GEOMETRY_VERSION = 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import LsrError
-from ..result import Result
+from ..record import Result
 from ..volume.spacing import even_slices
 from ..volume.volume import Volume
 from .atomic import PathLike, atomic_path

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from ..tomo.inpainting import bridge
+from ..tomo.inpainting import interpolate_gaps
 from ..tomo.projector import Projector
 
 SMOOTHING_MM = 0.8
@@ -23,9 +23,9 @@ def nmar(sinogram: torch.Tensor, measured: torch.Tensor, metal: torch.Tensor, pr
         measured: True for the rays that miss the metal.
         metal: `[slice, row, column]` on the projector's grid, true in the metal.
     """
-    tissues = tissue_classes(projector.fbp(bridge(sinogram, measured)), metal, projector.grid.pixel_mm)
+    tissues = tissue_classes(projector.fbp(interpolate_gaps(sinogram, measured)), metal, projector.grid.pixel_mm)
     expected = projector.project(tissues).clamp(min=0) + PEDESTAL_MM
-    filled = bridge((sinogram + PEDESTAL_MM) / expected, measured) * expected - PEDESTAL_MM
+    filled = interpolate_gaps((sinogram + PEDESTAL_MM) / expected, measured) * expected - PEDESTAL_MM
     return torch.where(measured, sinogram, filled)
 
 

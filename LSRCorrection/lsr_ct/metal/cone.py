@@ -15,13 +15,12 @@ from ..pipelines.run import Run, hounsfield, slice_records
 from ..record import SliceRecord
 from ..settings import METAL_METHODS
 from ..tomo.completion import Completion
-from ..tomo.cone.fdk import BackProjection
-from ..tomo.cone.geometry import between
-from ..tomo.cone.panel import Panel
-from ..tomo.geometry import Grid
-from ..tomo.inpainting import bridge, taper
-from ..tomo.redundancy import TURN
-from ..tomo.resampling import Resampler, grow
+from ..tomo.cone import BackProjection
+from ..tomo.fbp import TURN
+from ..tomo.geometry import Grid, z_interpolation
+from ..tomo.inpainting import interpolate_gaps, taper
+from ..tomo.measurement import Panel
+from ..tomo.resampling import Resampler, dilate
 from ..truncation.cone import added_bins
 from ..truncation.sinogram import PATIENT_RADIUS_MM
 from .baselines import tissue_classes
@@ -85,8 +84,8 @@ class MetalInCone:
             return self._reconstruct(self.z_mm[band], into)
 
         images = bridged()
-        if (tips := shadow.cast_by(candidates & ~grow(metal), metal, images)).any():
-            metal |= candidates & grow(tips)
+        if (tips := shadow.cast_by(candidates & ~dilate(metal), metal, images)).any():
+            metal |= candidates & dilate(tips)
             images = bridged()
         thick = thickened(metal)
         indices = (band.start + thick.flatten(1).any(1).nonzero()[:, 0]).tolist()
@@ -102,8 +101,8 @@ class MetalInCone:
 
     def found(self, output: Grid, z_mm: np.ndarray, slice_mm: float) -> dict[int, Tensor]:
         """The metal in other slices, for those that hold any."""
-        to_output, masks = Resampler(self._grid, output, self._metal.device).there, {}
-        for index, weights in enumerate(torch.from_numpy(between(z_mm, self.z_mm, slice_mm))):
+        to_output, masks = Resampler(self._grid, output, self._metal.device).to_target, {}
+        for index, weights in enumerate(torch.from_numpy(z_interpolation(z_mm, self.z_mm, slice_mm))):
             if (parts := self._metal[weights > 0]).any():
                 masks[index] = (
                     to_output(torch.tensordot(weights[weights > 0], parts.float(), 1)[None])[0] > IMPLANT_SHARE
@@ -116,7 +115,7 @@ class MetalInCone:
         sides = added_bins(panel.cone.rays, wide)
         for views in panel.blocks(wide):
             given, known = (functional.pad(part, sides) for part in panel.views(views, run.device, values))
-            fdk.add(taper(given, known, wide) if panel.truncated else bridge(given, known), views)
+            fdk.add(taper(given, known, wide) if panel.truncated else interpolate_gaps(given, known), views)
             run.report([], 0)
         return fdk.finish()
 

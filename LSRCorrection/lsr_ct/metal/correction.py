@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from ..pipelines.run import Run, hounsfield, slice_records
 from ..prior.checks import misfit_hu
-from ..prior.inputs import TAUGHT_RANGE
+from ..prior.prior import TRAINED_RANGE
 from ..record import SliceRecord
 from ..settings import METAL_METHODS
 from ..tomo.geometry import Grid
-from ..tomo.resampling import blur, grow
+from ..tomo.resampling import blur, dilate
 from .baselines import nmar
 from .reconstruction import PriorSearch, Reconstructor, Slices
 from .refiner import Estimates, load_refiner
@@ -99,10 +99,10 @@ class MetalCorrector:
         mask, bright = (
             self._run.tensor(np.stack(list(map(find, indices)))) for find in (finder.mask, finder.with_spurs)
         )
-        long_spurs = bright & ~grow(mask, 2)
+        long_spurs = bright & ~dilate(mask, 2)
         if (rows := long_spurs.flatten(1).any(1)).any():
             linear = Trace(self.projector, mask[rows]).inpaint(scan[rows])
-            mask[rows] |= bright[rows] & grow(long_spurs[rows] & (blur(linear, 0.5) > STILL_METAL), 4)
+            mask[rows] |= bright[rows] & dilate(long_spurs[rows] & (blur(linear, 0.5) > STILL_METAL), 4)
         return mask
 
     def __call__(self, slices: Slices, indices: list[int]) -> Corrected:
@@ -115,8 +115,8 @@ class MetalCorrector:
 
     def _refined(self, slices: Slices, indices: list[int]) -> Corrected:
         # An extended scale is cut back to the usual one, or its extremes would ring in every projection.
-        floored = slices.scan.clamp(min=TAUGHT_RANGE[0])
-        capped = torch.where(slices.mask, floored.clamp(max=TAUGHT_RANGE[1]), floored)
+        floored = slices.scan.clamp(min=TRAINED_RANGE[0])
+        capped = torch.where(slices.mask, floored.clamp(max=TRAINED_RANGE[1]), floored)
         estimates, steps = self._reconstructor.estimates(replace(slices, scan=capped), self._search, indices)
         misfits_hu, evidence_mm2 = self._evidence(estimates.inpainted, estimates.prior, estimates.lost)
         fits = ((misfits_hu <= WORST_MISFIT_HU) & (evidence_mm2 >= LEAST_EVIDENCE_MM2)).tolist()
@@ -138,7 +138,7 @@ class MetalCorrector:
                 records += slice_records([record.index], "metal", "nmar")
             else:
                 tissue[row] = slices.scan[row]
-        implant = kept & (slices.scan >= DIMMEST_IMPLANT) & grow(slices.mask, REFINER_MARGIN)
+        implant = kept & (slices.scan >= DIMMEST_IMPLANT) & dilate(slices.mask, REFINER_MARGIN)
         if self._obey:
             kept, implant = kept | slices.mask, slices.mask
         return Corrected(tissue, kept, implant, estimates.lost.clamp(max=MOST_REPLACED), records, without_streaks)
@@ -166,7 +166,7 @@ class MetalCorrector:
 def _artifact_hu(estimates: Estimates, tissue: Tensor, kept: Tensor, row: int, grid: Grid) -> float:
     """The RMS of the correction as far as the fitted hardening confirms it, in the 10 cm² of tissue with the most."""
     scan = estimates.scan[row]
-    counted = (tissue[row] > TISSUE) & (estimates.unreadable[row] == 0) & ~grow(kept[row], 2)
+    counted = (tissue[row] > TISSUE) & (estimates.unreadable[row] == 0) & ~dilate(kept[row], 2)
     agreement = ((tissue[row] - scan) * (estimates.softened[row] - scan)).clamp_(min=0) * counted
     cells = functional.avg_pool2d(agreement[None], _CELL).flatten()
     count = int(np.clip(1000 / (_CELL**2 * np.prod(grid.pixel_mm)), 1, max(len(cells) // 20, 1)))

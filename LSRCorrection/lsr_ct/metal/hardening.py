@@ -14,12 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..tomo.coarse import CoarseRays
-from ..tomo.filters import EXACT
+from ..tomo.fbp import EXACT, Sweep
 from ..tomo.geometry import Grid, Rays
 from ..tomo.projector import Projector
-from ..tomo.redundancy import Sweep
-from ..tomo.resampling import Resampler, blur, grow
+from ..tomo.resampling import CoarseRays, Resampler, blur, dilate
 from .trace import Trace
 
 PRIOR_ERROR = 0.02  # relative to water: how far the prior misses flat tissue
@@ -35,11 +33,11 @@ class Hardening:
         half = Grid((grid.shape[0] // 2, grid.shape[1] // 2), (2 * grid.pixel_mm[0], 2 * grid.pixel_mm[1]))
         self._rays = CoarseRays(rays, np.ones(rays.shape, bool), min(half.pixel_mm), 3 * Sweep.of(rays).step)
         self._half = make_projector(half, self._rays.rays)
-        self._shrink = Resampler(grid, half, projector.device).there
+        self._shrink = Resampler(grid, half, projector.device).to_target
 
     def artifacts(self, trace: Trace, scan: Tensor, prior: Tensor, readable: Tensor, lost: Tensor) -> Tensor:
         """FBP(sum_k c_k f_k(metal path, tissue path)), with the c_k that best explain `scan - prior` where readable."""
-        metal = (scan - prior).clamp_(min=0) * grow(trace.mask)
+        metal = (scan - prior).clamp_(min=0) * dilate(trace.mask)
         paths = trace.projector.project(blur(metal, 0.5)).clamp_(min=0) * trace.rays
         small_prior, covered = self._shrink(prior), self._shrink(readable)
         tissues = functional.interpolate(self._half.project(small_prior)[None], paths.shape[1:], mode="bilinear")[0]

@@ -13,17 +13,16 @@ import torch
 from torch import Tensor
 
 from ..pipelines.run import Run
-from ..prior.inputs import TAUGHT_RANGE
-from ..prior.search.misfits import Misfit, ray_misfit
-from ..prior.search.searcher import Effort
+from ..prior.prior import TRAINED_RANGE
+from ..prior.search import Misfit, SearchBudget, ray_misfit
 from ..tomo.geometry import Grid, Rays, centred
 from ..tomo.projector import Projector
-from ..tomo.resampling import Resampler, blur, grow
+from ..tomo.resampling import Resampler, blur, dilate
 from .hardening import Hardening, anatomy_in
 from .refiner import Estimates
 from .trace import Trace, virtual_rays
 
-EFFORT = Effort(first_steps=0, next_steps=0, pull=2e-4, rate=0.05)
+BUDGET = SearchBudget(first_steps=0, next_steps=0, pull=2e-4, rate=0.05)
 """No search unless it is asked for: a clipped scan's rays mislead it, and with the refiner it gains nothing."""
 ZOOMS = 0.6, 0.78  # a finer canvas helps beside metal, as long as most of the body fits
 CANVAS_MARGIN_MM = 25.0  # around the implants
@@ -74,9 +73,9 @@ class Reconstructor:
 
         floor = torch.where(slices.field, scan, 1).amin((1, 2), keepdim=True)
         too_dark = (scan <= floor + FLOOR[1]) & (floor < FLOOR[0]) & slices.field
-        hidden = grow(slices.mask) | ~slices.field
+        hidden = dilate(slices.mask) | ~slices.field
         unreadable = hidden | too_dark
-        softened = scan - self._hardening.artifacts(trace, scan, prior, ~(grow(hidden) | too_dark), lost)
+        softened = scan - self._hardening.artifacts(trace, scan, prior, ~(dilate(hidden) | too_dark), lost)
         softened = torch.where(hidden, prior, torch.where(too_dark, softened.minimum(prior), softened))
 
         # A streak that is clipped or hidden in places no longer cancels in the rays beside the metal. So those places
@@ -105,7 +104,7 @@ class PriorSearch:
     """
 
     def __init__(self, run: Run, grid: Grid, body: np.ndarray, metal: np.ndarray, roll: float = 0) -> None:
-        self._run, self.searcher = run, run.searcher(EFFORT)
+        self._run, self.searcher = run, run.searcher(BUDGET)
         native_mm = run.prior.canvas().size_mm[0]
         whole = _span_mm(body | metal, grid)
         implants = _span_mm(metal, grid) + np.array([-1, 1]) * CANVAS_MARGIN_MM
@@ -129,16 +128,16 @@ class PriorSearch:
         `linear` agrees with those rays, so its own stand for them. Beyond the canvas it stands in for the prior too.
         """
         canvas = self._canvas
-        raw = canvas.there(slices.scan.clamp(*TAUGHT_RANGE))
-        start = self._run.prior.encode(canvas.there(blur(linear, 0.6)), 1 - canvas.there(lost), raw)
+        raw = canvas.to_target(slices.scan.clamp(*TRAINED_RANGE))
+        start = self._run.prior.encode(canvas.to_target(blur(linear, 0.6)), 1 - canvas.to_target(lost), raw)
 
         def misfit() -> Misfit:
-            crossed_mm = self._projector.project(blur(canvas.there(slices.mask), 0.5))
-            rays = self._projector.project(canvas.there(linear))
+            crossed_mm = self._projector.project(blur(canvas.to_target(slices.mask), 0.5))
+            rays = self._projector.project(canvas.to_target(linear))
             return ray_misfit(self._projector, rays, (1 - 2 * crossed_mm).clamp(0, 1))
 
         images, steps = self.searcher.solve(indices, start, misfit)
-        return torch.lerp(blur(linear, 1.2), canvas.back(images), canvas.reach), steps
+        return torch.lerp(blur(linear, 1.2), canvas.to_source(images), canvas.reach), steps
 
 
 def _span_mm(mask: np.ndarray, grid: Grid) -> np.ndarray:

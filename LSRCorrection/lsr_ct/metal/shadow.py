@@ -6,13 +6,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..pipelines.run import Run
-from ..tomo.cone.fdk import BackProjection
-from ..tomo.cone.forward import ForwardProjection
-from ..tomo.cone.inpainting import bridge_shadow
-from ..tomo.cone.panel import Panel, scratch
+from ..tomo.cone import BackProjection, ForwardProjection
 from ..tomo.geometry import Grid
-from ..tomo.resampling import grow
-from ..tomo.trace import metal_trace
+from ..tomo.inpainting import interpolate_shadow
+from ..tomo.measurement import Panel, scratch
+from ..tomo.projector import metal_trace
+from ..tomo.resampling import dilate
 from .baselines import PEDESTAL_MM
 
 _DENSEST_TISSUE = 1.3
@@ -43,8 +42,8 @@ class Shadow:
     ) -> None:
         self._run, self._panel, self._grid, self._slice_mm, rays = run, panel, grid, slice_mm, panel.cone.rays
         self._pitch_mm = panel.cone.centre_row_mm, rays.centre_bin_mm
-        anywhere = grow(candidates.any(0)[None], 3)
-        self._columns = grow(metal_trace(anywhere.to(run.device), run.projector(grid, rays)), 2)[0]
+        anywhere = dilate(candidates.any(0)[None], 3)
+        self._columns = dilate(metal_trace(anywhere.to(run.device), run.projector(grid, rays)), 2)[0]
         sides = np.array([-1, 1])
         ends_mm = z_mm[candidates.flatten(1).any(1).numpy()][[0, -1]] + 4 * sides * slice_mm
         far = min(grid.distance_mm()[anywhere[0].numpy()].max() / rays.source_to_centre_mm, 0.9)
@@ -69,9 +68,12 @@ class Shadow:
             expected = project(views, _bridged_columns(trace, known)) if project else torch.zeros_like(given)
             if normalised:
                 expected = expected.clamp_(min=0) + PEDESTAL_MM
-                rays = bridge_shadow((given + PEDESTAL_MM) / expected, trusted, self._pitch_mm) * expected - PEDESTAL_MM
+                rays = (
+                    interpolate_shadow((given + PEDESTAL_MM) / expected, trusted, self._pitch_mm) * expected
+                    - PEDESTAL_MM
+                )
             else:
-                rays = expected + bridge_shadow(given - expected, trusted, self._pitch_mm)
+                rays = expected + interpolate_shadow(given - expected, trusted, self._pitch_mm)
             self._panel.write(into, (self._rows, views), rays, trace & known)
 
     def cast_by(self, doubtful: Tensor, solid: Tensor, images: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ class Shadow:
         for views in list(self._panel.blocks(rays))[::3]:
             (given, known), trace = self._read(views), self._crosses(through_any, views)
             excess = given - through_tissue(views, _bridged_columns(trace, known))
-            excess -= bridge_shadow(excess, known & ~trace, self._pitch_mm)
+            excess -= interpolate_shadow(excess, known & ~trace, self._pitch_mm)
             beside = known & ~self._crosses(through_solid, views)
             shadow.add(excess * beside, views)
             path.add(through_doubtful(views, self._columns[views]) * beside, views)
@@ -107,7 +109,7 @@ class Shadow:
         return ForwardProjection(images, self._grid, self._z_mm, self._panel.cone.rays, self._heights_mm)
 
     def _through(self, metal: Tensor) -> ForwardProjection:
-        return self._forward(thickened(metal) | grow(metal))
+        return self._forward(thickened(metal) | dilate(metal))
 
     def _crosses(self, through_metal: ForwardProjection, views: slice) -> Tensor:
         return through_metal(views, self._columns[views]) > 0.5 * self._grid.pixel_mm[0]

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..pipelines.run import Run, hounsfield
 from ..tomo.geometry import Grid
-from ..tomo.inpainting import bridge
+from ..tomo.inpainting import interpolate_gaps
 from ..tomo.measurement import Measurement
+from ..tomo.projector import metal_trace
 from ..tomo.resampling import Resampler
-from ..tomo.trace import metal_trace
 from .correction import MetalCorrector
 from .reconstruction import Slices, body_outline
 from .segmentation import RIM_PIXELS, finder_in
@@ -32,7 +32,7 @@ class MetalInRays:
         pixel_mm = max(min(output.pixel_mm[0], max(rays.centre_bin_mm, 1.0)), width_mm / WIDEST_GRID)
         self._grid = Grid.square(2 * math.ceil(width_mm / pixel_mm / 2), pixel_mm)
         self._projector = run.projector(self._grid, rays)
-        self._to_output = Resampler(self._grid, output, run.device).there
+        self._to_output = Resampler(self._grid, output, run.device).to_target
         # A truncated scan's rim is bright, and is no metal.
         radius_mm = measurement.radius_mm - RIM_PIXELS * pixel_mm * measurement.truncated
         self._field = run.tensor(self._grid.distance_mm() < radius_mm)
@@ -43,7 +43,10 @@ class MetalInRays:
         run, grid, measurement = self._run, self._grid, self._measurement
         hu, body = np.empty((len(measurement), *grid.shape), np.int16), np.zeros(grid.shape, bool)
         for batch in run.batches(range(len(measurement)), measurement.positions_mm, grid):
-            scan = self._projector.fbp(bridge(*measurement.read(batch, run.device)), run.settings.filter) * self._field
+            scan = (
+                self._projector.fbp(interpolate_gaps(*measurement.read(batch, run.device)), run.settings.filter)
+                * self._field
+            )
             hu[batch] = np.rint(hounsfield(scan)).clip(-32768, 32767)
             body |= body_outline(scan)
             run.report([], 0)
@@ -74,7 +77,9 @@ class MetalInRays:
         given, known = self._measurement.read(indices, self._run.device)
         trace = self._projector.from_parallel(metal_trace(mask, self._projector.parallel).to(torch.float32)) > 0.5
         generated = self._projector.project(tissue)
-        self._measurement.replace(into, indices, generated + bridge(given - generated, known & ~trace), trace & known)
+        self._measurement.replace(
+            into, indices, generated + interpolate_gaps(given - generated, known & ~trace), trace & known
+        )
 
     def found(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
         """On the output grid, a slice's implant and the share of each pixel's rays that cross it. Given out once."""

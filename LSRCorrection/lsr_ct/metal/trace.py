@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tomo.filters import EXACT
+from ..tomo.fbp import EXACT
 from ..tomo.geometry import Grid, Rays
 from ..tomo.inpainting import Gaps
-from ..tomo.projector import Projector
-from ..tomo.trace import metal_trace
+from ..tomo.projector import Projector, metal_trace
 
 VIEWS_PER_PIXEL = 1.4  # across the grid; more views changed no result
 
@@ -42,7 +41,7 @@ class Trace:
     def excess(self, images: Tensor) -> Tensor:
         """p - LI(p) for the images' projections p, in mm of water. It is zero outside the trace."""
         sinograms = self.projector.project(images)
-        return sinograms - self.gaps.bridge(sinograms)
+        return sinograms - self.gaps.interpolate(sinograms)
 
     def reconstruct(self, sinograms: Tensor) -> Tensor:
         return self.projector.fbp(sinograms, EXACT)

@@ -3,8 +3,7 @@
 import numpy as np
 
 from ..pipelines.run import Run, hounsfield, percent
-from ..record import SliceRecord
-from ..result import Result
+from ..record import Result, SliceRecord
 from ..truncation.field import Field
 from ..truncation.rim import FieldEdge
 from ..volume.stack import Stack

@@ -12,14 +12,11 @@ from torch.nn import functional
 
 from ..metal.cone import MetalInCone, search_slices_mm
 from ..metal.correction import MOST_REPLACED
-from ..progress import Progress, silent
-from ..record import Record
-from ..result import Result
+from ..record import Progress, Record, Result, silent
 from ..settings import Settings
-from ..tomo.cone.fdk import BackProjection
-from ..tomo.cone.geometry import ConeGeometry
-from ..tomo.cone.panel import Panel
-from ..tomo.geometry import Grid
+from ..tomo.cone import BackProjection
+from ..tomo.geometry import ConeGeometry, Grid
+from ..tomo.measurement import Panel
 from ..truncation.cone import MissingRays, added_bins, by_slice, row_groups
 from ..volume.checks import check_memory, check_shape
 from ..volume.volume import Volume

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from ..device import choose_device, slices_at_once
 from ..prior.prior import Prior
-from ..prior.search.chains import side_by_side
-from ..prior.search.searcher import Effort, Searcher
-from ..progress import Progress
-from ..record import Record, SliceRecord
+from ..prior.search import SearchBudget, Searcher, chain_batches
+from ..record import Progress, Record, SliceRecord
 from ..tomo.backends import make_projector
 from ..tomo.geometry import Grid, Rays
 from ..tomo.projector import Projector
@@ -38,7 +36,7 @@ class Run:
     def projector(self, grid: Grid, rays: Rays) -> Projector:
         return make_projector(grid, rays, self.settings.projector, self.device)
 
-    def searcher(self, effort: Effort) -> Searcher:
+    def searcher(self, effort: SearchBudget) -> Searcher:
         return Searcher(self.prior, self.settings, effort)
 
     def batches(
@@ -49,7 +47,7 @@ class Run:
         return (
             searcher.batches(indices, positions_mm, width)
             if searcher
-            else side_by_side(indices, positions_mm, 1, width)
+            else chain_batches(indices, positions_mm, 1, width)
         )
 
     def note(self, sentence: str) -> None:

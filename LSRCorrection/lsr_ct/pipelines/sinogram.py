@@ -9,14 +9,11 @@ import torch
 
 from ..errors import LsrError
 from ..metal.sinogram import MetalInRays
-from ..progress import Progress, silent
-from ..record import Record
-from ..result import Result
+from ..record import Progress, Record, Result, silent
 from ..settings import SINOGRAM_FOV_MM, SIZES, Settings
-from ..tomo.geometry import Grid
+from ..tomo.geometry import Grid, ScanGeometry
 from ..tomo.measurement import Measurement
 from ..tomo.resampling import blur
-from ..tomo.scan import ScanGeometry
 from ..truncation.sinogram import Filler
 from ..volume.volume import Volume
 from .run import Run, hounsfield, percent

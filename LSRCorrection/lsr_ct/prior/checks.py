@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..tomo.resampling import blur
-from .prior import Estimate
+from .prior import Encoding
 
 WORST_MISFIT_HU = 40.0
 _NARROWEST_FIELD_MM = 120.0
@@ -47,7 +47,7 @@ def why_not_extend(seen: Tensor, images: Tensor, inside: Tensor, pixel_mm: float
     return None
 
 
-def why_not_trust(estimate: Estimate, inside: Tensor) -> str | None:
+def why_not_trust(estimate: Encoding, inside: Tensor) -> str | None:
     """The reason not to trust an outline that comes from the encoder alone, if there is one."""
     body, first_body = estimate.images > 0.5, estimate.decoded > 0.5
     disagree = ((body != first_body) & ~inside).sum() > _WORST_DISAGREEMENT * body.sum()

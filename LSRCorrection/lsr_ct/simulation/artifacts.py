@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..tomo.backends import make_projector
-from ..tomo.filters import ramp_filter
+from ..tomo.fbp import ramp_filter
 from ..tomo.geometry import Grid, Rays, centred
-from ..tomo.resampling import grow
+from ..tomo.resampling import dilate
 from .exposure import Exposure, split_tissue
 from .hardware import Part
 
@@ -138,7 +138,7 @@ class ArtifactScanner:
         spoiled[:, trace] = torch.lerp(clean[:, trace], exposure.transmission(paths_mm).mean(2), protocol.filled)
         # The slice has the noise of the rays without metal already.
         noise = torch.from_numpy(random.standard_normal((views, bins), np.float32))
-        noise = noise * (1 - spoiled / clean).clamp_(min=0).sqrt_() * grow(trace)
+        noise = noise * (1 - spoiled / clean).clamp_(min=0).sqrt_() * dilate(trace)
         return exposure.detect(spoiled, noise) - exposure.detect(clean, torch.zeros(()))
 
 

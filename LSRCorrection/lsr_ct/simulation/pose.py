@@ -44,4 +44,4 @@ def place(hu: np.ndarray, source: Grid, target: Grid, pose: Pose, roll: float = 
     before_enlarging = Grid(target.shape, (target.pixel_mm[0] / pose.scale, target.pixel_mm[1] / pose.scale))
     centre = -pose.shift_mm[1] / pose.scale, -pose.shift_mm[0] / pose.scale
     images = torch.from_numpy(np.maximum(hu, -1000, dtype=np.float32)) / 1000 + 1
-    return Resampler(source, before_enlarging, images.device, centre, roll).there(images).clamp(min=0)
+    return Resampler(source, before_enlarging, images.device, centre, roll).to_target(images).clamp(min=0)

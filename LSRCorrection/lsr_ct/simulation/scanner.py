@@ -11,8 +11,7 @@ import torch
 from ..errors import LsrError
 from ..tomo.extrapolation import water_cylinder
 from ..tomo.geometry import BEAMS, Grid, Rays, even_angles
-from ..tomo.projector import Projector
-from ..tomo.trace import metal_trace
+from ..tomo.projector import Projector, metal_trace
 from . import masks
 from .exposure import expose, split_tissue
 from .implants import Implant, metal_shares

@@ -15,11 +15,9 @@ from ..errors import LsrError
 from ..io.atomic import atomic_path
 from ..io.sinograms import write_geometry
 from ..io.write import write_volume
-from ..progress import Progress, silent
+from ..record import VERSION, Progress, silent
 from ..tomo.backends import make_projector
-from ..tomo.geometry import Grid
-from ..tomo.scan import ScanGeometry
-from ..version import VERSION
+from ..tomo.geometry import Grid, ScanGeometry
 from ..volume.stack import Stack
 from ..volume.volume import Volume
 from .materials import MU_WATER_PER_MM

@@ -3,11 +3,11 @@
 import torch
 
 from ..errors import LsrError
+from .fbp import is_half_fan
 from .fourier import FourierProjector
 from .geometry import Grid, Rays
 from .projector import ParallelProjector, Projector
 from .rebinning import RebinningProjector
-from .redundancy import is_half_fan
 
 
 def make_projector(grid: Grid, rays: Rays, backend: str = "torch", device: torch.device | str = "cpu") -> Projector:

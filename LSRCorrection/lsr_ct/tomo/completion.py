@@ -7,8 +7,8 @@ import dataclasses
 import numpy as np
 from torch import Tensor
 
+from .fbp import TURN, Sweep, is_half_fan
 from .geometry import Rays
-from .redundancy import TURN, Sweep, is_half_fan
 
 
 class Completion:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .geometry import Rays
-from .inpainting import bridge
+from .inpainting import interpolate_gaps
 
 SLOPE_MM = 7.0
 SLOPE_DEGREES = 4.0
@@ -91,7 +91,7 @@ def join_tails(
 ) -> torch.Tensor:
     """The measured rays with their gaps bridged, and each edge's tail beyond it."""
     measured = measured.expand_as(sinogram)
-    whole = bridge(torch.where(measured, sinogram, 0), measured)
+    whole = interpolate_gaps(torch.where(measured, sinogram, 0), measured)
     for edge, tail in zip(edges, tails, strict=True):
         whole = torch.where(edge.past_mm > 0, tail, whole)
     return torch.where(measured, sinogram, whole)

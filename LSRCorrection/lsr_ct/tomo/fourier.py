@@ -11,7 +11,7 @@ import torch
 from scipy.special import i0
 from torch import Tensor
 
-from .filters import even_fast_length
+from .fbp import even_fast_length
 from .geometry import Grid, Rays
 from .projector import ParallelProjector
 from .sparse import SparseMatrix

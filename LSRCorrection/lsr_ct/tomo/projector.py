@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .filters import EXACT, ramp_filter
+from .fbp import EXACT, ramp_filter, view_shares
 from .geometry import Grid, Rays
-from .redundancy import view_shares
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -91,3 +90,13 @@ class ParallelProjector(Projector):
         # A named filter gives the sharpness that it has in other software, which interpolates linearly.
         soften = self.band_limited and filter != EXACT
         return self.back_project(ramp_filter(sinograms, self.rays.bin_mm, filter, soften=soften))
+
+
+def metal_trace(mask: Tensor, projector: Projector) -> Tensor:
+    """True for each ray that passes through `mask`, `[slice, row, column]`, or within about a pixel of it."""
+    soft = mask.float()
+    for axis in (1, 2):  # a binomial blur keeps a band-limited projector from ringing
+        padded = torch.nn.functional.pad(soft, (0, 0, 1, 1) if axis == 1 else (1, 1))
+        count = soft.shape[axis]
+        soft = soft / 2 + (padded.narrow(axis, 0, count) + padded.narrow(axis, 2, count)) / 4
+    return projector.project(soft) > 0.25 * max(projector.grid.pixel_mm)

@@ -12,9 +12,9 @@ import torch
 from scipy.special import i0
 from torch import Tensor
 
+from .fbp import TURN, Sweep, redundancy_weights
 from .geometry import Grid, Rays
 from .projector import ParallelProjector, Projector
-from .redundancy import TURN, Sweep, redundancy_weights
 from .sparse import SparseMatrix
 
 _SINC_REACH = 8

@@ -1,5 +1,6 @@
 """Blur and resample batches of slices."""
 
+import dataclasses
 from functools import lru_cache
 
 import numpy as np
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .geometry import Grid, centred
+from .fbp import Sweep
+from .geometry import Grid, Rays, centred
 
 _LEAST_ROLL = np.radians(5)  # the prior was trained on slices turned this far
 
@@ -42,7 +44,7 @@ def blur(slices: Tensor, sigma: float | tuple[float, float]) -> Tensor:
     return slices
 
 
-def grow(mask: Tensor, pixels: int = 1) -> Tensor:
+def dilate(mask: Tensor, pixels: int = 1) -> Tensor:
     """Dilate the last two axes by a square."""
     for axis in (-2, -1):
         for _ in range(pixels):
@@ -83,13 +85,15 @@ class Resampler:
         self._there = [lanczos(a, a_mm, b, b_mm, device) for a, a_mm, b, b_mm in axes]
         self._back = [lanczos(b, b_mm, a, a_mm, device) for a, a_mm, b, b_mm in axes]
         fades = [((n - 1) / 2 - abs(centred(n)) - 1).clip(0, 4) / 4 for n in grid.shape]
-        self.reach = self.back(torch.tensor(np.outer(*fades)[None], dtype=torch.float32, device=device)).clamp(0, 1)
+        self.reach = self.to_source(torch.tensor(np.outer(*fades)[None], dtype=torch.float32, device=device)).clamp(
+            0, 1
+        )
         """On the first grid: 1 where the second covers it, fading to 0 at the second's edge."""
 
-    def there(self, images: Tensor) -> Tensor:
+    def to_target(self, images: Tensor) -> Tensor:
         return _turn(self._there[0] @ images.float() @ self._there[1].T, self.roll)
 
-    def back(self, images: Tensor) -> Tensor:
+    def to_source(self, images: Tensor) -> Tensor:
         return self._back[0] @ _turn(images, -self.roll) @ self._back[1].T
 
 
@@ -99,3 +103,39 @@ def _turn(images: Tensor, roll: float) -> Tensor:
     matrix = images.new_tensor([[[np.cos(roll), -np.sin(roll), 0], [np.sin(roll), np.cos(roll), 0]]])
     places = functional.affine_grid(matrix, [1, *images.shape], align_corners=False)
     return functional.grid_sample(images[None], places, mode="bicubic", align_corners=False)[0]
+
+
+class CoarseRays:
+    """Keeps some of the views and merges neighbouring bins.
+
+    Args:
+        used: `[view, bin]`, true for the rays that matter. Views and outer bins with none are left out.
+        pixel_mm: The pitch to aim for at the isocentre.
+        step: The angle between views to aim for.
+    """
+
+    def __init__(self, rays: Rays, used: np.ndarray, pixel_mm: float, step: float) -> None:
+        angles, views, bins = np.array(rays.angles), np.flatnonzero(used.any(1)), np.flatnonzero(used.any(0))
+        sweep = Sweep.of(dataclasses.replace(rays, angles=tuple(angles[views])))
+        self._views = views[sweep.order[:: max(1, round(step / sweep.step))]].tolist()
+        span = int(bins[-1] + 1 - bins[0])
+        self._group = int(np.clip(round(pixel_mm / rays.centre_bin_mm), 1, max(1, span // 2)))
+        count = max(2, span // self._group)
+        first = min(bins[0], rays.bins - count * self._group)
+        self._bins = slice(first, first + count * self._group)
+        self.rays = dataclasses.replace(
+            rays,
+            angles=tuple(angles[self._views].tolist()),
+            bins=count,
+            bin_mm=rays.bin_mm * self._group,
+            offset_mm=float(rays.detector_mm[self._bins].mean()),
+        )
+        self._matrix = lanczos(self.rays.detector_mm, self.rays.bin_mm, rays.detector_mm, rays.bin_mm, "cpu").T
+
+    def resample(self, sinograms: Tensor) -> Tensor:
+        """Values on the coarse rays, as sharp as those can hold."""
+        return sinograms[:, self._views] @ self._matrix.to(sinograms.device)
+
+    def share(self, flags: Tensor) -> Tensor:
+        """The share of each coarse ray's fine rays that are flagged."""
+        return functional.avg_pool1d(flags[:, self._views, self._bins].float(), self._group)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..prior.inputs import cut_to_field, encoder_input, ray_coverage
 from ..prior.network import Architecture
+from ..prior.prior import cut_to_field, encoder_input, ray_coverage
 from ..simulation import masks
 from ..simulation.exposure import expose, expose_by_curve, split_tissue
 from ..simulation.implants import rod_share
@@ -19,7 +19,7 @@ from ..simulation.materials import METALS
 from ..simulation.scanner import STORED_HU, metal_path
 from ..tomo.fourier import FourierProjector
 from ..tomo.geometry import Grid, Rays, centred
-from ..tomo.inpainting import bridge, taper
+from ..tomo.inpainting import interpolate_gaps, taper
 from .chance import Chance
 
 KINDS = ("clean", "truncation", "metal", "views")
@@ -111,7 +111,7 @@ class Damager:
         # A volume's rays come from its own streaked pixels; a sinogram's are the scanner's.
         reprojected = project(torch.where(self._distance < chance.uniform(170, 300), raw, images))
         rays = torch.where(chance.happens(0.7), reprojected, true)
-        image = images + self._fbp(bridge(rays, ~trace) - true)
+        image = images + self._fbp(interpolate_gaps(rays, ~trace) - true)
         lost = (self._projector.back_project(trace.float()) / math.pi).clamp(0, 1)
         weight = 0.3 + (1 + 25 * lost).clamp(max=7) * (lost < 0.98)
         return Examples(*encoder_input(image, 1 - lost, raw), images, weight)

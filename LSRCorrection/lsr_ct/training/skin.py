@@ -16,7 +16,7 @@ from torch.nn import functional
 from ..errors import LsrError
 from ..prior.model_file import save_weights
 from ..prior.skin import FAT, MARGIN_MM, SkinNetwork, sample_radii, spoke_angles, unbroken_mm
-from ..progress import Progress, silent
+from ..record import Progress, silent
 from ..tomo.geometry import Grid
 from .chance import Chance, reseed
 from .muon import Muon

@@ -12,7 +12,7 @@ from scipy import ndimage
 from ..io.atomic import atomic_path
 from ..io.find import Source
 from ..prior.network import Architecture
-from ..progress import Progress
+from ..record import Progress
 from ..simulation.pose import Pose, place
 from ..tomo.geometry import Grid
 from .scans import Screening

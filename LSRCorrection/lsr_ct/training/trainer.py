@@ -18,8 +18,7 @@ from ..errors import LsrError
 from ..io.atomic import PARTIAL_PREFIX, atomic_path
 from ..prior.model_file import load_model, save_model
 from ..prior.network import Network
-from ..progress import Progress, silent
-from ..version import VERSION
+from ..record import VERSION, Progress, silent
 from .batches import LATENTS, Batches
 from .chance import reseed
 from .checkpoint import check_checkpoint, restore_checkpoint, save_checkpoint

@@ -9,11 +9,9 @@ from torch.nn import functional
 
 from ..pipelines.run import Run
 from ..record import SliceRecord
-from ..tomo.cone.geometry import between, tilt_cosines
-from ..tomo.cone.panel import Panel, scratch
-from ..tomo.geometry import Grid, Rays
-from ..tomo.inpainting import bridge
-from ..tomo.measurement import Measurement
+from ..tomo.geometry import Grid, Rays, tilt_cosines, z_interpolation
+from ..tomo.inpainting import interpolate_gaps
+from ..tomo.measurement import Measurement, Panel, scratch
 from .sinogram import FADE_MM, Filler, past_the_ends
 
 GUIDE_MM = 4.0
@@ -54,7 +52,7 @@ class MissingRays:
             self._guides[batch] = rays.cpu().numpy()
             self.records += records
             run.report([], len(batch))
-        self._to_rows = run.tensor(between(panel.heights_mm, self.heights_mm))
+        self._to_rows = run.tensor(z_interpolation(panel.heights_mm, self.heights_mm))
         self._tilts = run.tensor(tilt_cosines(self.rays, panel.heights_mm))
 
     def _fans(self, groups: list[np.ndarray]) -> Measurement:
@@ -87,7 +85,7 @@ class MissingRays:
         # A row differs from its guide by a factor. Unlike a difference, that leaves a row of air empty.
         guide += _PEDESTAL_MM
         scanned = guide[..., sides[0] : sides[0] + given.shape[2]]
-        gain = bridge(((given.clamp(min=0) + _PEDESTAL_MM) / scanned).log_(), known)
+        gain = interpolate_gaps(((given.clamp(min=0) + _PEDESTAL_MM) / scanned).log_(), known)
         known = functional.pad(known, sides)
         past = past_the_ends(known[:1] if (known == known[:1]).all() else known)
         fade = torch.exp(past * (-self.rays.centre_bin_mm / FADE_MM))

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..prior.checks import mean_over
 from ..prior.skin import SPOKES, spoke_angles
-from ..tomo.resampling import grow
+from ..tomo.resampling import dilate
 from ..volume.stack import Stack
 from .field import Field
 from .scan import CutScan, sample
@@ -76,7 +76,7 @@ class Evidence:
         image, edge = scan.read(index), scan.edge(index)
         fit = edge.biases.fit(image - guess, edge.valid(image))
         unbiased, rim = edge.unbiased(image, fit, guess), edge.has_rim(image) or _has_thin_rim(scan, index, image)
-        soft = edge.valid(image) & ~grow((guess < SOFT_TISSUE[0]) | (guess > SOFT_TISSUE[1]) | ~edge.known)
+        soft = edge.valid(image) & ~dilate((guess < SOFT_TISSUE[0]) | (guess > SOFT_TISSUE[1]) | ~edge.known)
         air = float((guess < AIR)[:, edge.known].float().mean())
         if soft.sum() < 100:
             return cls(0, 0, air, rim, unbiased)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from ..errors import LsrError
-from ..result import Result
+from ..record import Result
 from ..tomo.geometry import Grid
 from ..volume.checks import check_memory
 from ..volume.hounsfield import AIR_HU

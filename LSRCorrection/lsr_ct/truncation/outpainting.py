@@ -11,14 +11,13 @@ from torch import Tensor
 from ..device import slices_at_once
 from ..pipelines.run import Run
 from ..prior.checks import misfit_hu, why_not_extend
-from ..prior.inputs import TAUGHT_RANGE, cut_to_field
-from ..prior.search.misfits import pixel_misfit
-from ..prior.search.searcher import Effort
+from ..prior.prior import TRAINED_RANGE, cut_to_field
+from ..prior.search import SearchBudget, pixel_misfit
 from ..tomo.resampling import Resampler, blur
 from .scan import CutScan
 
 # No ray outside the field is known, so a search has nothing to add to the encoder's answer.
-EFFORT = Effort(first_steps=0, next_steps=0, pull=1e-6, rate=0.05)
+BUDGET = SearchBudget(first_steps=0, next_steps=0, pull=1e-6, rate=0.05)
 ZOOMS = 1.1, 0.9, 0.75  # the last sees the finest detail but too little around the field, so it counts only inside
 FEWEST_PASSES = 18  # a short scan has few neighbours to share passes with
 FINE_SPACING_MM, COARSE_SPACING_MM = 3.0, 6.0  # between passes, with and without a bias to fit
@@ -39,7 +38,7 @@ class Outpainter:
     """
 
     def __init__(self, run: Run, scan: CutScan) -> None:
-        self._run, self._scan, self._searcher = run, scan, run.searcher(EFFORT)
+        self._run, self._scan, self._searcher = run, scan, run.searcher(BUDGET)
         stack, field, taught_mm = scan.stack, scan.field, run.prior.canvas().size_mm[0]
         width_mm = min(2 * field.radius_mm, max(stack.grid.size_mm))
         zoom = max(1, (width_mm + 60) / taught_mm)
@@ -50,7 +49,9 @@ class Outpainter:
         ]
         self.canvas = self._canvases[0]
         self._between = [Resampler(self.canvas.grid, canvas.grid, run.device) for canvas in self._canvases]
-        inside = blur(self.canvas.there(run.tensor(field.inside(stack.grid))[None]) > 0.01, 2.0).mul_(2).clamp_(max=1)
+        inside = (
+            blur(self.canvas.to_target(run.tensor(field.inside(stack.grid))[None]) > 0.01, 2.0).mul_(2).clamp_(max=1)
+        )
         self._reaches = [torch.ones_like(inside), self._between[1].reach, inside]
         self._passes: dict[int, dict[View, Tensor]] = {}
         self.steps: dict[int, int] = {}
@@ -82,7 +83,7 @@ class Outpainter:
             answers = self._run.prior.encode(*map(torch.cat, zip(*seen, strict=True))).images
             for (index, (zoom, mirror)), answer in zip(batch, answers.split(1), strict=True):
                 answer = _mirrored(answer, mirror)
-                on_canvas = self._between[zoom].back(answer) if zoom else answer
+                on_canvas = self._between[zoom].to_source(answer) if zoom else answer
                 self._passes.setdefault(index, {})[zoom, mirror] = on_canvas.half()
 
     def search(self, index: int, unbiased: Callable[[int], Tensor]) -> None:
@@ -96,13 +97,13 @@ class Outpainter:
 
     def _seen(self, index: int, image: Tensor, zoom: int = 0) -> tuple[Tensor, Tensor]:
         known, canvas = self._scan.edge(index).known, self._canvases[zoom]
-        return cut_to_field(canvas.there(image.clamp(max=TAUGHT_RANGE[1]) * known), canvas.there(known[None]))
+        return cut_to_field(canvas.to_target(image.clamp(max=TRAINED_RANGE[1]) * known), canvas.to_target(known[None]))
 
     def inside(self, index: int) -> Tensor:
         """The answer for this slice, or for the nearest that has one, on the scan's grid."""
         positions_mm = self._scan.stack.positions_mm
         nearest = min(self._passes, key=lambda other: abs(positions_mm[other] - positions_mm[index]))
-        return self.canvas.back(self._mean({nearest: 1.0}))
+        return self.canvas.to_source(self._mean({nearest: 1.0}))
 
     def whole(self, index: int) -> Tensor:
         """The mean of the answers for this slice and its neighbours, on the canvas."""

@@ -88,16 +88,16 @@ class Reference:
     def _coarse(self, stack: Stack) -> Slices:
         grid = Grid.square(int(max(stack.grid.size_mm) / VOXEL_MM) + 1, VOXEL_MM)
         shrink, keys = Resampler(stack.grid, grid, self._run.device), _every(stack, list(range(stack.count)), VOXEL_MM)
-        images = [shrink.there(self._run.images(stack.hu([index])).clamp_(0, 2)).cpu().numpy() for index in keys]
+        images = [shrink.to_target(self._run.images(stack.hu([index])).clamp_(0, 2)).cpu().numpy() for index in keys]
         return Slices.of(stack, np.concatenate(images), grid, keys)
 
     def _seen(self, index: int) -> tuple[Tensor, Tensor]:
         """A slice without its bright rim on the coarse grid, and where it can be compared."""
         edge, image = self._scan.edge(index), self._scan.read(index)
         image = edge.flattened(image) if self._has_rim else image
-        share = self._shrink.there(edge.known[None])
+        share = self._shrink.to_target(edge.known[None])
         known = blur(share, RIM_MM / PIXEL_MM / 2) > 0.97
-        return self._shrink.there(image.clamp(0, 2) * edge.known) / share.clamp(min=0.05), known.float()
+        return self._shrink.to_target(image.clamp(0, 2) * edge.known) / share.clamp(min=0.05), known.float()
 
     def _points(self, index: int, at: np.ndarray) -> np.ndarray:
         """Where places of one of the scan's slices lie in the reference."""

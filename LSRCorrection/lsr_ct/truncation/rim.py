@@ -5,14 +5,14 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from ..prior.inputs import TAUGHT_RANGE
+from ..prior.prior import TRAINED_RANGE
 from ..tomo.geometry import Grid
 from ..tomo.interior import InteriorBiases
-from ..tomo.resampling import blur, grow
+from ..tomo.resampling import blur, dilate
 from .field import Field
 
 FAINTEST_RIM = 0.2  # scans without one gave up to 0.13
-_SATURATED = TAUGHT_RANGE[1] - 0.1
+_SATURATED = TRAINED_RANGE[1] - 0.1
 CENTRE_STEP_MM = 0.25  # slices whose centres differ by less share one family of biases
 
 _biases = lru_cache(maxsize=2)(InteriorBiases)
@@ -44,12 +44,12 @@ class FieldEdge:
         """The scan without a fitted bias. `stand_in` replaces the last pixels of a steep or clipped rim."""
         bias, saturated = self.biases.draw(fit), scan > _SATURATED
         share = ((5 - self._depth) / 2).clamp(0, 1) * (bias.abs() / 0.6).clamp(max=1)
-        share = share.maximum(grow(saturated) & (self._depth < 5 + 5 * (bias > 1)))
+        share = share.maximum(dilate(saturated) & (self._depth < 5 + 5 * (bias > 1)))
         is_metal = saturated & (scan == scan.amax((1, 2), keepdim=True))
         unbiased = scan - bias * ~is_metal
         # Air that the grey scale cut off lay lower than it reads, so taking a dark bias off must not lift it.
         unbiased = torch.where(scan > _floor(scan), unbiased, unbiased.minimum(stand_in.maximum(scan)))
-        return torch.lerp(unbiased, stand_in, share).clamp(min=TAUGHT_RANGE[0])
+        return torch.lerp(unbiased, stand_in, share).clamp(min=TRAINED_RANGE[0])
 
     def has_rim(self, scan: Tensor) -> bool:
         """Whether any of these slices was reconstructed without extrapolating its truncated rays."""

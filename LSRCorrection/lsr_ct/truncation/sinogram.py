@@ -10,23 +10,20 @@ from torch import Tensor
 
 from ..pipelines.run import Run, slice_records
 from ..prior.checks import misfit_hu, why_not_extend, why_not_trust
-from ..prior.inputs import ray_coverage
-from ..prior.prior import Estimate
-from ..prior.search.misfits import Misfit, pixel_misfit, ray_misfit, vagueness, weighted_sum
-from ..prior.search.searcher import Effort
+from ..prior.prior import Encoding, ray_coverage
+from ..prior.search import Misfit, SearchBudget, haze_penalty, pixel_misfit, ray_misfit, weighted_sum
 from ..record import SliceRecord
 from ..settings import TRUNCATION_METHODS
-from ..tomo.coarse import CoarseRays
 from ..tomo.completion import Completion
+from ..tomo.fbp import TURN, Sweep
 from ..tomo.geometry import Rays
-from ..tomo.inpainting import bridge, nearest_measured, taper
+from ..tomo.inpainting import interpolate_gaps, nearest_measured, taper
 from ..tomo.measurement import Measurement
-from ..tomo.redundancy import TURN, Sweep
-from ..tomo.resampling import Resampler, blur
+from ..tomo.resampling import CoarseRays, Resampler, blur
 from .baselines import complete_classically
 
-EFFORT = Effort(first_steps=30, next_steps=10, pull=5e-5, rate=0.1)
-TRUNCATION_EFFORT = Effort(first_steps=40, next_steps=10, pull=1e-5, rate=0.15)
+BUDGET = SearchBudget(first_steps=30, next_steps=10, pull=5e-5, rate=0.1)
+TRUNCATION_BUDGET = SearchBudget(first_steps=40, next_steps=10, pull=1e-5, rate=0.15)
 TAUGHT_VIEWS = 300  # the views in half a turn with which the encoder was trained
 HOLD, SHARPEN = 3e3, 0.5
 FADE_MM = 40.0
@@ -83,7 +80,7 @@ class LearnedCompletion:
     def __init__(self, run: Run, rays: Rays, used: np.ndarray, zoom: float, *, truncated: bool) -> None:
         self._run, self._rays, self._grid = run, rays, run.prior.canvas(zoom)
         self._truncated = truncated
-        self.searcher = run.searcher(TRUNCATION_EFFORT if truncated else EFFORT)
+        self.searcher = run.searcher(TRUNCATION_BUDGET if truncated else BUDGET)
         self._wider = Resampler(self._grid, run.prior.canvas(1.1 * zoom), run.device)
         grid, pixel_mm = self._grid, self._grid.pixel_mm[0]
         self._projector = run.projector(grid, rays)
@@ -102,20 +99,20 @@ class LearnedCompletion:
         weights = self._coarse.share(measured) * (self._coarse.share(past_the_ends(measured) > 0) == 0)
         return self._coarse.resample(taper(sinograms, measured, self._rays)), weights
 
-    def _estimate(self, coarse: Tensor, weights: Tensor) -> tuple[Estimate, Tensor, Tensor]:
+    def _estimate(self, coarse: Tensor, weights: Tensor) -> tuple[Encoding, Tensor, Tensor]:
         """The encoder's answer, with the classical image and the coverage that it started from."""
         wide, projector = self._wide, self._wide_projector
         image = projector.fbp(taper(wide.widen(coarse), wide.widen(weights) > 0, wide.rays), "ram-lak")
         coverage = ray_coverage(projector, wide.widen(weights)) * self._density
         estimate = self._run.prior.encode(image, coverage, mirror=True)
         if self._truncated:  # the level inside the field rests on the encoder, so a second zoom is averaged in
-            seen = self._wider.there(image), self._wider.there(coverage)
-            other = self._wider.back(self._run.prior.encode(*seen, mirror=True).images)
+            seen = self._wider.to_target(image), self._wider.to_target(coverage)
+            other = self._wider.to_source(self._run.prior.encode(*seen, mirror=True).images)
             estimate = dataclasses.replace(estimate, images=(estimate.images + other) / 2)
         return estimate, image, coverage
 
     def _misfit_hu(self, images: Tensor, coarse: Tensor, weights: Tensor, coverage: Tensor) -> Tensor:
-        residual = bridge(coarse - self._coarse_projector.project(images), weights > 0)
+        residual = interpolate_gaps(coarse - self._coarse_projector.project(images), weights > 0)
         trusted = (images > 0.6) & (coverage > 0.9 * coverage.amax((1, 2), keepdim=True))
         return misfit_hu(self._coarse_projector.fbp(residual), trusted, self._grid.pixel_mm[0])
 
@@ -141,7 +138,7 @@ class LearnedCompletion:
             if self._truncated:
                 # The measured rays hardly fix the level inside the field, so a free search drifts away from it.
                 held = pixel_misfit(estimate.images, (coverage == 1).float(), block=max(1, self._grid.shape[0] // 16))
-                terms += [(HOLD, held), (SHARPEN, vagueness(coverage < 1))]
+                terms += [(HOLD, held), (SHARPEN, haze_penalty(coverage < 1))]
             return weighted_sum(*terms)
 
         images, steps = self.searcher.solve(indices, estimate, misfit)
@@ -150,7 +147,7 @@ class LearnedCompletion:
         # Carry the last of the misfit into the generated rays, so that they join the measured ones without a step.
         residual = blur((sinograms - generated) * measured, (0, 1.5)) / blur(measured, (0, 1.5)).clamp(min=1e-3)
         fade = torch.exp(past_the_ends(measured) * (-self._rays.centre_bin_mm / FADE_MM))
-        generated = generated + bridge(residual, measured) * fade
+        generated = generated + interpolate_gaps(residual, measured) * fade
         records = slice_records(indices, task, "lsr", self._misfit_hu(images, coarse, weights, coverage), steps)
         return torch.where(measured, sinograms, generated), records
 

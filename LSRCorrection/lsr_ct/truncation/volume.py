@@ -14,9 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from ..pipelines.run import Run, hounsfield
-from ..progress import silent
-from ..record import Record, SliceRecord
-from ..result import Result
+from ..record import Record, Result, SliceRecord, silent
 from ..volume.stack import Stack
 from .cupping import Biases, Evidence, is_cupped, stated_rays
 from .extension import GENERATED, Extension, width_to_hold

@@ -9,7 +9,7 @@ import numpy as np
 from pydicom import Dataset, uid
 from scipy import ndimage
 
-from ...result import Result
+from ...record import Result
 from ...volume.hounsfield import AIR_HU
 from ...volume.scale import Scale
 from ...volume.volume import COPIED

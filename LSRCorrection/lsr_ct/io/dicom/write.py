@@ -12,8 +12,7 @@ import numpy as np
 from pydicom import Dataset, uid
 
 from ...errors import LsrError
-from ...record import Record
-from ...result import Result
+from ...record import Record, Result
 from ...volume.hounsfield import DARKEST_AIR_HU
 from ...volume.scale import find_fill
 from ...volume.volume import Volume

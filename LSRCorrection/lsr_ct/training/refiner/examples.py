@@ -98,7 +98,7 @@ class ExampleMaker:
         self._chances = anatomy.chances(slices, pixel_mm)
         self._scanner = ArtifactScanner(self.grid, int(random.uniform(520, 1150)))
         self._reconstructor = Reconstructor(run, self.grid)
-        self._to_tissue_grid = Resampler(self.grid, TISSUE_GRID, torch.device("cpu")).there
+        self._to_tissue_grid = Resampler(self.grid, TISSUE_GRID, torch.device("cpu")).to_target
 
     def make(self, random: np.random.Generator) -> Example:
         """Draw until a slice shows something as bright as metal."""

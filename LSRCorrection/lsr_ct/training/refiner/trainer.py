@@ -19,8 +19,7 @@ from ...errors import LsrError
 from ...io.atomic import atomic_path
 from ...metal.refiner import Refiner, save_refiner
 from ...pipelines.run import Run
-from ...progress import Progress, silent
-from ...record import Record
+from ...record import Progress, Record, silent
 from ...settings import Settings
 from ..checkpoint import check_checkpoint, restore_checkpoint, save_checkpoint
 from ..muon import Muon

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from lsr_ct import Grid, Rays
 from lsr_ct.tomo.completion import Completion
+from lsr_ct.tomo.fbp import view_shares
 from lsr_ct.tomo.geometry import even_angles
-from lsr_ct.tomo.inpainting import bridge, taper
+from lsr_ct.tomo.inpainting import interpolate_gaps, taper
 from lsr_ct.tomo.interior import InteriorBiases
-from lsr_ct.tomo.redundancy import view_shares
-from lsr_ct.tomo.resampling import Resampler, blur, grow
+from lsr_ct.tomo.resampling import Resampler, blur, dilate
 from scipy import ndimage
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ MASKS = arrays.arrays(bool, (2, 3, 12))
 @given(MASKS)
 def test_bridging_is_linear_interpolation(measured):
     values = np.random.default_rng(0).random(measured.shape, np.float32)
-    bridged = bridge(torch.from_numpy(values), torch.from_numpy(measured)).numpy()
+    bridged = interpolate_gaps(torch.from_numpy(values), torch.from_numpy(measured)).numpy()
     for view, known, result in zip(*(a.reshape(-1, 12) for a in (values, measured, bridged)), strict=True):
         expected = np.interp(np.arange(12), np.flatnonzero(known), view[known]) if known.any() else 0
         np.testing.assert_allclose(result, expected, atol=1e-6)
@@ -38,7 +38,7 @@ def test_tapering_keeps_the_measured_rays(measured):
 @given(MASKS, st.integers(1, 3))
 def test_growing_is_dilation(mask, pixels):
     expected = ndimage.maximum_filter(mask, (1, 2 * pixels + 1, 2 * pixels + 1), mode="constant")
-    assert (grow(torch.from_numpy(mask), pixels).numpy() == expected).all()
+    assert (dilate(torch.from_numpy(mask), pixels).numpy() == expected).all()
 
 
 @given(st.floats(0.5, 4))
@@ -55,7 +55,7 @@ def test_blur_is_gaussian_and_keeps_a_constant(sigma):
 def test_resampling_there_and_back_returns_a_smooth_image(down, right, roll):
     image = blur(torch.from_numpy(ellipses(GRID, [(10, 20, 80, 50, 1.0)]))[None], 3.0)
     resampler = Resampler(GRID, Grid.square(128, 3.0), CPU, (down, right), roll)
-    assert (resampler.back(resampler.there(image)) - image).abs().max() < 0.02
+    assert (resampler.to_source(resampler.to_target(image)) - image).abs().max() < 0.02
 
 
 @given(st.lists(st.integers(0, 359), min_size=2, max_size=40, unique=True))

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ...settings import Settings
-from ..prior import Estimate, Prior
-from .chains import side_by_side
+from ..settings import Settings
+from ..tomo.projector import Projector
+from ..tomo.resampling import blur
 from .descent import Objective, Schedule, minimise
-from .misfits import Misfit
+from .prior import Encoding, Prior
+
+Misfit = Callable[[Tensor, list[int]], Tensor]
+"""From the images of some rows of a batch, and those rows, to each one's misfit."""
 
 CHAIN_LENGTH = 8
 RANDOM_STEPS = 500, 30  # from a random start, and from the previous slice
@@ -21,7 +26,7 @@ JUMP = 0.3  # neighbours whose estimates differ by this share of their mass show
 
 
 @dataclass(frozen=True, kw_only=True)
-class Effort:
+class SearchBudget:
     """What a task spends on its search.
 
     Attributes:
@@ -40,7 +45,7 @@ class Effort:
 class Searcher:
     """Solves batches in the order that `batches` gives, and remembers the last one for the next."""
 
-    def __init__(self, prior: Prior, settings: Settings, effort: Effort) -> None:
+    def __init__(self, prior: Prior, settings: Settings, effort: SearchBudget) -> None:
         self.prior, self._effort, self._seed = prior, effort, settings.seed
         self._chained = settings.start == "previous"
         self._random = settings.start == "random"
@@ -57,10 +62,10 @@ class Searcher:
 
     def batches(self, indices: Sequence[int], positions_mm: np.ndarray, width: int) -> Iterator[list[int]]:
         length = CHAIN_LENGTH if self._chained and self.searches else 1
-        return side_by_side(indices, positions_mm, length, width)
+        return chain_batches(indices, positions_mm, length, width)
 
     def solve(
-        self, indices: list[int], estimate: Estimate, make_misfit: Callable[[], Misfit]
+        self, indices: list[int], estimate: Encoding, make_misfit: Callable[[], Misfit]
     ) -> tuple[Tensor, list[int]]:
         """The images found for these slices, and the steps spent on each. The misfit is made only if it is needed."""
         if not self.searches:
@@ -105,3 +110,71 @@ class Searcher:
         if self._random:
             return Schedule(steps=steps, adam_share=0.8, tolerance=0.001)
         return Schedule(steps=steps, rate=self._effort.rate * (0.4 if following else 1))
+
+
+LONGEST_GAP_MM = 10.0
+
+
+def chain_batches(indices: Sequence[int], positions_mm: np.ndarray, length: int, width: int) -> Iterator[list[int]]:
+    """Batches of at most `width` slices, in which each slice comes one batch after its predecessor in its chain.
+
+    A chain holds at most `length` slices and never crosses a gap. The chains do not depend on `width`, so every device
+    searches the same ones.
+    """
+    if not len(indices):
+        return
+    order = np.asarray(indices)
+    gaps = (np.diff(order) != 1) | (abs(np.diff(positions_mm[order])) > LONGEST_GAP_MM)
+    runs = np.split(order, np.flatnonzero(gaps) + 1)
+    chains = [chain for run in runs for chain in np.array_split(run, math.ceil(len(run) / length))]
+    chains.sort(key=len, reverse=True)
+    for first in range(0, len(chains), width):
+        group = chains[first : first + width]
+        for place in range(len(group[0])):
+            yield [int(chain[place]) for chain in group if place < len(chain)]
+
+
+def ray_misfit(projector: Projector, rays: Tensor, weights: Tensor) -> Misfit:
+    """`|M (X D(z) - q)|^2`, Eq. 2 of Kabelac et al. (Med Phys 2025), as a mean over the measured rays.
+
+    It is taken mostly on the differences between neighbouring bins. That weighs edges as the
+    reconstruction does, and converges about three times as fast. The finest differences are softened: fitting them
+    teaches the decoder the resampling, not the patient.
+    """
+    weights = weights / weights.mean((1, 2), keepdim=True).clamp(min=1e-6)
+    pairs = weights[..., 1:].minimum(weights[..., :-1])
+
+    def misfit(images: Tensor, rows: list[int]) -> Tensor:
+        residual = projector.project(images) - rays[rows]
+        level = (weights[rows] * residual**2).mean((1, 2))
+        return (blur(pairs[rows] * residual.diff(), (0, 0.5)) ** 2).mean((1, 2)) + 1e-3 * level
+
+    return misfit
+
+
+def pixel_misfit(target: Tensor, weights: Tensor, block: int = 1) -> Misfit:
+    """The weighted mean squared difference from `target`, or that of its means over blocks of pixels."""
+    weights = weights.expand_as(target)
+    share = weights.mean((1, 2)).clamp(min=1e-6)
+
+    def misfit(images: Tensor, rows: list[int]) -> Tensor:
+        means = functional.avg_pool2d((images - target[rows]) * weights[rows], block)
+        return (means**2).mean((1, 2)) / share[rows]
+
+    return misfit
+
+
+def haze_penalty(where: Tensor) -> Misfit:
+    """Penalises values below air, and between air and fat. An unsure prior blurs the skin into such a haze."""
+
+    def misfit(images: Tensor, rows: list[int]) -> Tensor:
+        haze = images.clamp(0, 0.9) * (0.9 - images).clamp(0, 0.9) * where[rows]
+        return (haze + 10 * images.clamp(max=0) ** 2).mean((1, 2))
+
+    return misfit
+
+
+def weighted_sum(*terms: tuple[float, Misfit]) -> Misfit:
+    return lambda images, rows: sum(
+        (weight * term(images, rows) for weight, term in terms), images.new_zeros(len(rows))
+    )

@@ -1,4 +1,4 @@
-"""Fields as they really come. The plain padded circle is in test_detection.py."""
+"""Fields as they really come. The plain padded circle is in test_shapes.py."""
 
 import dataclasses
 

@@ -5,11 +5,9 @@ from engine_scenes import GRID, anatomy
 from hypothesis import given
 from hypothesis import strategies as st
 from lsr_ct import Settings
+from lsr_ct.prior.descent import Schedule, minimise
 from lsr_ct.prior.prior import Prior
-from lsr_ct.prior.search.chains import side_by_side
-from lsr_ct.prior.search.descent import Schedule, minimise
-from lsr_ct.prior.search.misfits import pixel_misfit
-from lsr_ct.prior.search.searcher import Effort, Searcher
+from lsr_ct.prior.search import SearchBudget, Searcher, chain_batches, pixel_misfit
 from lsr_ct.tomo.resampling import Resampler
 
 
@@ -33,19 +31,19 @@ def test_a_search_never_ends_worse_than_it_began(seed, rate, steps):
 
 @given(st.sets(st.integers(0, 40)), st.integers(1, 9), st.integers(1, 5))
 def test_chains_hold_each_slice_once_and_in_order(chosen, length, width):
-    batches = list(side_by_side(sorted(chosen), np.arange(41.0), length, width))
+    batches = list(chain_batches(sorted(chosen), np.arange(41.0), length, width))
     assert sorted(index for batch in batches for index in batch) == sorted(chosen)
     assert all(len(batch) <= width for batch in batches)
 
 
 def test_a_chain_ends_at_a_gap():
-    assert list(side_by_side(range(4), np.array([0, 2, 50, 52]), 8, 4)) == [[0, 2], [1, 3]]
+    assert list(chain_batches(range(4), np.array([0, 2, 50, 52]), 8, 4)) == [[0, 2], [1, 3]]
 
 
 @pytest.fixture(scope="module")
 def scene():
     prior = Prior(None, torch.device("cpu"))
-    image = Resampler(GRID, prior.canvas(), torch.device("cpu")).there(torch.from_numpy(anatomy()[:1]))
+    image = Resampler(GRID, prior.canvas(), torch.device("cpu")).to_target(torch.from_numpy(anatomy()[:1]))
     return prior, image
 
 
@@ -57,16 +55,16 @@ def solve(searcher, index, image):
 
 def test_a_slice_starts_from_its_predecessor_unless_the_anatomy_jumps(scene):
     prior, image = scene
-    searcher = Searcher(prior, Settings(), Effort(first_steps=6, next_steps=2, pull=0))
+    searcher = Searcher(prior, Settings(), SearchBudget(first_steps=6, next_steps=2, pull=0))
     first, second, jumped = solve(searcher, 0, image), solve(searcher, 1, image), solve(searcher, 2, image.roll(90, 1))
     assert [first[1], second[1], jumped[1]] == [6, 2, 6]
     assert second[0] <= first[0]
-    apart = Searcher(prior, Settings(start="encoder"), Effort(first_steps=6, next_steps=2, pull=0))
+    apart = Searcher(prior, Settings(start="encoder"), SearchBudget(first_steps=6, next_steps=2, pull=0))
     assert solve(apart, 0, image) == solve(apart, 1, image) == first
 
 
 def test_a_random_start_follows_its_seed(scene):
     prior, image = scene
-    effort = Effort(first_steps=0, next_steps=0, pull=0)
+    effort = SearchBudget(first_steps=0, next_steps=0, pull=0)
     a, b, c = (solve(Searcher(prior, Settings(start="random", steps=2, seed=s), effort), 0, image) for s in (1, 1, 2))
     assert a == b != c

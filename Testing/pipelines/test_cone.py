@@ -15,11 +15,11 @@ from lsr_ct.pipelines.cone import correct_projections
 from lsr_ct.record import Record
 from lsr_ct.settings import Settings
 from lsr_ct.simulation.phantom import torso
-from lsr_ct.tomo.cone import fdk, panel
-from lsr_ct.tomo.cone.forward import ForwardProjection
-from lsr_ct.tomo.cone.geometry import ConeGeometry, between
-from lsr_ct.tomo.cone.inpainting import bridge_shadow
-from lsr_ct.tomo.geometry import Grid, Rays, centred, even_angles
+from lsr_ct.tomo import cone as fdk
+from lsr_ct.tomo import measurement as panel
+from lsr_ct.tomo.cone import ForwardProjection
+from lsr_ct.tomo.geometry import ConeGeometry, Grid, Rays, centred, even_angles, z_interpolation
+from lsr_ct.tomo.inpainting import interpolate_shadow
 from scipy import ndimage
 
 MU, SOURCE_MM, LONG = 0.02, 500.0, 1e4
@@ -137,7 +137,7 @@ def test_forward_projection_matches_the_exact_integrals():
 @settings(derandomize=True, deadline=None, max_examples=30)
 @given(strategies.integers(1, 9), strategies.floats(-20, 20), strategies.floats(0, 9))
 def test_interpolation_along_z_keeps_a_constant(count, place_mm, thickness_mm):
-    weights = between(centred(4, 1.3) + place_mm, centred(count, 2.0), thickness_mm)
+    weights = z_interpolation(centred(4, 1.3) + place_mm, centred(count, 2.0), thickness_mm)
     assert weights.min() >= 0
     assert weights.sum(1) == pytest.approx(1, abs=1e-5)
 
@@ -241,8 +241,8 @@ def test_a_shadow_is_bridged_the_shorter_way():
     values = torch.rand(1, 1, 40, generator=torch.Generator().manual_seed(0)).expand(9, 1, 40)
     trusted = torch.ones(9, 1, 40, dtype=torch.bool)
     trusted[4, :, 5:35] = False
-    assert (bridge_shadow(values * trusted, trusted, (1, 1)) - values).abs().max() < 0.04
-    turned = bridge_shadow((values * trusted).transpose(0, 2), trusted.transpose(0, 2), (1, 1))
+    assert (interpolate_shadow(values * trusted, trusted, (1, 1)) - values).abs().max() < 0.04
+    turned = interpolate_shadow((values * trusted).transpose(0, 2), trusted.transpose(0, 2), (1, 1))
     assert (turned.transpose(0, 2) - values).abs().max() < 0.04
 
 

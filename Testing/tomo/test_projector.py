@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from lsr_ct import Grid, LsrError, Rays, make_projector
 from lsr_ct.settings import CHOICES
 from lsr_ct.tomo.geometry import BEAMS, even_angles
-from lsr_ct.tomo.trace import metal_trace
+from lsr_ct.tomo.projector import metal_trace
 from scipy import ndimage
 
 GRID = Grid((72, 81), (2.0, 2.0))

@@ -13,7 +13,7 @@ from lsr_ct.metal.refiner import Refiner, save_refiner
 from lsr_ct.pipelines.run import Run
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Architecture, Network
-from lsr_ct.progress import silent
+from lsr_ct.record import silent
 from lsr_ct.simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol, metal_share
 from lsr_ct.simulation.exposure import Exposure
 from lsr_ct.simulation.hardware import Part, rod

@@ -7,16 +7,14 @@ import time
 
 import numpy as np
 
-from .errors import LsrError, NotHounsfieldError
-from .metal.segmentation import MetalFinder
-from .progress import Progress, silent
-from .record import Record
-from .result import Result
-from .settings import TRUNCATION_METHODS, Settings
-from .truncation.extension import Extension, keep_marks, squared
-from .truncation.field import Field, cut_slices, find_field
-from .volume.stack import Stack
-from .volume.volume import Volume
+from ..errors import LsrError, NotHounsfieldError
+from ..metal.segmentation import MetalFinder
+from ..record import Progress, Record, Result, silent
+from ..settings import TRUNCATION_METHODS, Settings
+from ..truncation.extension import Extension, keep_marks, squared
+from ..truncation.field import Field, cut_slices, find_field
+from ..volume.stack import Stack
+from ..volume.volume import Volume
 
 _LONGEST_PIXEL = 2.5  # times its width
 _STEEPEST_TILT_DEG = 35.0
@@ -69,9 +67,9 @@ def correct(
         result = paper.correct_metal(stack, finder, with_metal, record, progress)
     elif with_metal or cut:
         # Importing torch takes a second, which a scan with nothing to correct need not wait for.
-        from .metal.volume import correct_metal
-        from .pipelines.run import Run
-        from .truncation.volume import Truncation
+        from ..metal.volume import correct_metal
+        from ..truncation.volume import Truncation
+        from .run import Run
 
         run = Run(record, progress, len(with_metal) + len(chosen) * bool(cut))
         if with_metal:

@@ -11,8 +11,7 @@ from ..io.mask import read_mask
 from ..io.provenance import StoredVolume
 from ..io.read import read_volume
 from ..io.write import Outputs
-from ..progress import Progress, silent
-from ..result import Result
+from ..record import Progress, Result, silent
 from ..settings import Settings
 
 
@@ -39,7 +38,7 @@ class Inputs:
 
 def correct_file(inputs: Inputs, outputs: Outputs, settings: Settings, progress: Progress = silent) -> Result:
     """Read the inputs, check every output, correct the scan and write the result."""
-    from ..correction import correct
+    from ..pipelines.volume import correct
 
     scan = read_volume(inputs.scan, inputs.series, inputs.phase, inputs.spacing_mm)
     reference = _read_reference(inputs)

@@ -1,1 +1,0 @@
-"""The search of the latent space, shared by every task."""
