@@ -3,7 +3,7 @@
 import copy
 
 import numpy as np
-from lsr_ct.io.dicom.pixels import save
+from lsr_ct.io.dicom.attributes import save
 from lsr_ct.io.write import write_volume
 from lsr_ct.volume.volume import Volume
 from pydicom import Dataset, uid

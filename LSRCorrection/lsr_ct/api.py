@@ -13,16 +13,14 @@ import SimpleITK as sitk
 
 from .device import retrying
 from .errors import LsrError
-from .io.atomic import PathLike
-from .io.mask import place_mask
+from .io.outputs import PathLike
 from .io.provenance import StoredVolume
-from .io.read import read_volume
+from .io.read import place_mask, read_volume
 from .io.write import Outputs
 from .pipelines.volume import correct
 from .record import Progress, Result, silent
 from .settings import Settings
-from .volume.checks import check_shape, check_volume
-from .volume.volume import Volume
+from .volume.volume import Volume, check_shape, check_volume
 
 if TYPE_CHECKING:
     from .tomo.geometry import ConeGeometry, ScanGeometry

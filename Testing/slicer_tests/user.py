@@ -4,8 +4,7 @@ import time
 
 import numpy as np
 import slicer
-from lsr_ct.volume.spacing import resample_labels
-from lsr_ct.volume.volume import Volume
+from lsr_ct.volume.volume import Volume, resample_labels
 
 from . import scenes
 

@@ -12,8 +12,7 @@ import numpy as np
 import slicer
 from lsr_ct.errors import LsrError
 from lsr_ct.io.provenance import MAP_LABEL, StoredVolume, unpack_map
-from lsr_ct.volume.spacing import resample_labels
-from lsr_ct.volume.volume import StatedFields, Volume
+from lsr_ct.volume.volume import StatedFields, Volume, resample_labels
 from slicer import vtkMRMLScalarVolumeNode
 
 from . import nodes

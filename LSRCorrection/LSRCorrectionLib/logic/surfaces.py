@@ -6,8 +6,7 @@ import numpy as np
 import slicer
 import vtk
 from lsr_ct.errors import LsrError
-from lsr_ct.volume.hounsfield import AIR_HU
-from lsr_ct.volume.scale import Scale
+from lsr_ct.volume.hounsfield import AIR_HU, Scale
 from scipy import ndimage
 from slicer import vtkMRMLModelNode, vtkMRMLScalarVolumeNode
 

@@ -1,1 +1,1 @@
-"""The `lsr` command: one module for each subcommand. Building the parser imports neither torch nor any file reader."""
+"""The `lsr` command. Building its parser imports neither torch nor any file reader."""

@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .bar import progress_bar
-from .options import add_command, add_engine_options, add_force_option, settings_from
+from .options import add_command, add_engine_options, add_force_option, progress_bar, settings_from
 
 FILES = ("sample.nrrd", "corrected.nrrd", "truth.nrrd", "before-after.png")
 

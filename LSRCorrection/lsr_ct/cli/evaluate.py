@@ -7,8 +7,7 @@ from pathlib import Path
 
 from ..evaluation.plan import EXPERIMENTS, METHODS, STUDIES, Plan
 from ..settings import CHOICES, Settings
-from .bar import progress_bar
-from .options import add_command, add_force_option
+from .options import add_command, add_force_option, progress_bar
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:

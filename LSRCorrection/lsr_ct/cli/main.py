@@ -14,9 +14,9 @@ from typing import NoReturn
 from ..device import wait_briefly
 from ..errors import explain
 from ..record import VERSION
-from . import batch, demo, evaluate, simulate, sinogram, train, volume
+from . import correct, demo, evaluate, simulate, train
 
-COMMANDS = (volume, sinogram, batch, demo, simulate, train, evaluate)
+COMMANDS = (correct, demo, simulate, train, evaluate)
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,19 +1,39 @@
-"""The options that set `Settings`. Each is stored under its setting's name, and only if the user gives it."""
+"""What the subcommands share: their options and the progress bar.
+
+An option that sets a field of `Settings` is stored under that field's name, and only if the user gives it.
+"""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..errors import LsrError
+from ..record import Progress
 from ..settings import CHOICES, Settings
 
 DEFAULTS = Settings()
 METAL_OPTIONS = {"threshold_hu": "--threshold", "mask": "--mask", "metal_map": "--metal-map"}
+BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress]:
+    """Yield a `Progress` that draws on standard error if that is a terminal, and clears its line at the end."""
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=1, bar_format=BAR_LAYOUT, disable=None, leave=False, smoothing=0.1, miniters=1) as bar:
+
+        def report(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield report
 
 
 def add_command(
@@ -34,12 +54,12 @@ def add_engine_options(parser: argparse.ArgumentParser, methods: Sequence[str] =
     group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
     if methods:
         group.add_argument("--method", choices=methods, help="lsr (default), or a classical method")
-    _add_choice(group, "recipe", "paper runs the method as published")
-    _add_choice(group, "start", "where each slice's search begins")
+    add_choice(group, "recipe", "paper runs the method as published")
+    add_choice(group, "start", "where each slice's search begins")
     group.add_argument("--steps", type=int, metavar="N", help="the most search steps for a slice")
     group.add_argument("--seed", type=int, metavar="N", help=f"seed of the random start (default: {DEFAULTS.seed})")
-    _add_choice(group, "device", "auto takes CUDA if it works")
-    _add_choice(group, "projector", "astra needs the extra of that name")
+    add_choice(group, "device", "auto takes CUDA if it works")
+    add_choice(group, "projector", "astra needs the extra of that name")
     group.add_argument("--model", metavar="FILE", help="a model file to use in place of the bundled one")
     group.add_argument("--refiner", metavar="FILE", help="likewise for the network that finishes a metal correction")
 
@@ -80,7 +100,7 @@ def add_extension_options(group: argparse._ActionsContainer) -> None:
     add_fov_option(group, "wide enough for the patient")
     text = "pixels along each side, for planning systems that need a square matrix"
     group.add_argument("--size", type=int, metavar="PIXELS", default=argparse.SUPPRESS, help=text)
-    _add_choice(group, "inside", "whether to remove cupping inside the field; auto does so only on evidence of it")
+    add_choice(group, "inside", "whether to remove cupping inside the field; auto does so only on evidence of it")
 
 
 def add_fov_option(group: argparse._ActionsContainer, default: str = "500") -> None:
@@ -93,10 +113,6 @@ def add_threshold_option(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--threshold", dest="threshold_hu", type=float, metavar="HU", default=argparse.SUPPRESS, help=text
     )
-
-
-def add_filter_option(group: argparse._ActionsContainer) -> None:
-    _add_choice(group, "filter", "the reconstruction filter")
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -123,7 +139,8 @@ def settings_from(arguments: argparse.Namespace, **fixed: Any) -> Settings:
     return settings
 
 
-def _add_choice(group: argparse._ActionsContainer, name: str, text: str) -> None:
+def add_choice(group: argparse._ActionsContainer, name: str, text: str) -> None:
+    """The option of a setting whose type lists its values."""
     text = f"{text} (default: {getattr(DEFAULTS, name)})"
     group.add_argument(f"--{name}", choices=CHOICES[name], default=argparse.SUPPRESS, help=text)
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from ..errors import LsrError
 from ..settings import CHOICES, Settings
 from ..simulation.materials import METALS
-from .bar import progress_bar
-from .options import add_command, add_force_option, add_volume_options
+from .options import add_command, add_force_option, add_volume_options, progress_bar
 
 if TYPE_CHECKING:
     import numpy as np

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import LsrError
 from ..settings import CHOICES
-from .bar import progress_bar
-from .options import add_command, add_force_option
+from .options import add_command, add_force_option, progress_bar
 
 if TYPE_CHECKING:
     from ..training.recipes import Recipe

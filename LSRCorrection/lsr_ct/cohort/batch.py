@@ -12,9 +12,8 @@ from pathlib import Path
 import filelock
 
 from ..errors import LsrError
-from ..io.atomic import PARTIAL_PREFIX
 from ..io.find import Source, find_scans
-from ..io.outputs import check_apart, check_writable
+from ..io.outputs import PARTIAL_PREFIX, check_apart, check_writable
 from ..record import Progress, silent
 from ..settings import Settings
 from .job import Job, Outcome
@@ -40,7 +39,7 @@ def correct_cohort(
     """Correct every scan below `source` into a folder of its own below `target`, and write the summary table.
 
     Args:
-        format: A key of `job.FORMATS`. By default each result has its input's format.
+        format: A key of `FORMATS`. By default each result has its input's format.
         force: Replace results that came from other settings or another input.
         scheduler: The address of a Dask scheduler to run on.
         progress: Counts the scans that need work.
@@ -96,13 +95,14 @@ def _plan(source: Path, target: Path, settings: Settings, format: str | None, fo
         raise LsrError(f"There is no folder {source}. Give the folder that holds the scans.")
     check_apart(target, [source])
     check_writable(target, target / SUMMARY_FILE)
-    read_summary(target / SUMMARY_FILE)
+    read_summary(target / SUMMARY_FILE)  # Refuses a file that is not ours before the work.
     for name, path in (("model", settings.model), ("refiner", settings.refiner)):
         if path and not os.path.isfile(path):
             raise LsrError(f"There is no {name} file {path}. Check the path.")
     model, refiner = (path and os.path.abspath(path) for path in (settings.model, settings.refiner))
     settings = replace(settings, model=model, refiner=refiner)
-    if not (scans := find_scans(source.resolve())):
+    scans = find_scans(source.resolve())
+    if not scans:
         raise LsrError(f"{source} holds no CT series and no NRRD, NIfTI or MetaImage file. Check the path.")
     check_apart(target, {file for scan in scans for file in (scan.files[0], scan.files[-1])})  # They may be links.
     return [

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from ..device import retrying
 from ..errors import LsrError, PhaseChoiceError, SeriesChoiceError, SpacingError
-from ..io.mask import read_mask
 from ..io.provenance import StoredVolume
-from ..io.read import read_volume
+from ..io.read import read_mask, read_volume
 from ..io.write import Outputs
 from ..record import Progress, Result, silent
 from ..settings import Settings
@@ -42,14 +41,8 @@ def correct_file(inputs: Inputs, outputs: Outputs, settings: Settings, progress:
 
     scan = read_volume(inputs.scan, inputs.series, inputs.phase, inputs.spacing_mm)
     reference = _read_reference(inputs)
-    others = [
-        inputs.scan,
-        inputs.mask,
-        inputs.reference,
-        *settings.weights_files,
-        *(reference.files if reference else ()),
-    ]
-    outputs.check(others, scan)
+    read = [inputs.scan, inputs.mask, inputs.reference, *settings.weights_files]
+    outputs.check([*read, *(reference.files if reference else ())], scan)
     mask = read_mask(inputs.mask, scan, inputs.structure) if inputs.mask else None
     result = retrying(correct, settings)(scan, settings, mask=mask, reference=reference, progress=progress)
     outputs.write(result, scan)

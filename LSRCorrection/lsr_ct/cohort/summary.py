@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import LsrError
-from ..io.atomic import atomic_path
+from ..io.outputs import atomic_path
 from .job import Outcome
 
 SUMMARY_VERSION = 1
@@ -33,7 +33,7 @@ def read_summary(path: Path) -> tuple[list[str], list[Row]]:
         text = ""
     for separator in ",;\t":
         try:
-            columns, *rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True))
+            columns, *rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
         except (csv.Error, ValueError):
             continue
         if set(COLUMNS) <= set(columns):
@@ -48,13 +48,14 @@ def write_summary(outcomes: Mapping[str, Outcome], path: Path) -> None:
     by_scan = {_bare(str(row[place["scan"]])): row for row in rows}
     for name, outcome in outcomes.items():
         scan = _as_text(f"{name}.lsr".encode(errors="replace").decode())
-        if _bare(scan) not in by_scan:
-            rows.append(by_scan.setdefault(_bare(scan), [""] * len(columns)))
-        row = by_scan[_bare(scan)]
+        row = by_scan.get(_bare(scan))
+        if row is None:
+            row = [""] * len(columns)
+            rows.append(row)
         cells = _cells(outcome, {column: str(row[index]) for column, index in place.items()})
         for column, value in {"scan": scan, "version": SUMMARY_VERSION, **cells}.items():
             row[place[column]] = value
-    for row in rows:
+    for row in rows:  # Numbers that were read as text go back without quotes.
         for column in NUMBER_COLUMNS:
             if re.fullmatch(r"\d+(\.\d+)?", cell := str(row[place[column]])):
                 row[place[column]] = float(cell) if "." in cell else int(cell)

@@ -28,7 +28,8 @@ DIED = Outcome("failed", "Its process died, most often from lack of memory. Run 
 
 def run_locally(jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
     """Yield each outcome. The work is done in a second process, so a scan that kills it costs only that scan."""
-    context, waiting = multiprocessing.get_context("spawn"), deque(jobs)
+    context = multiprocessing.get_context("spawn")
+    waiting = deque(jobs)
     while waiting:
         ours, theirs = context.Pipe()
         worker = context.Process(target=_serve, args=(theirs,), daemon=True)

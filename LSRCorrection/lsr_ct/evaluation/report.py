@@ -12,7 +12,7 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..io.atomic import atomic_path
+from ..io.outputs import atomic_path
 from ..io.pictures import sheet
 from ..record import VERSION
 from .findings import FIGURES, Distance, Findings, Row

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import LsrError
-from .dicom.privacy import quietly
+from .dicom.frames import incomplete, quietly
 from .dicom.read import parallel_slices
-from .dicom.series import Series, incomplete, split_phases, survey
+from .dicom.series import Series, split_phases, survey
 from .folders import File, files_under, is_archive, opened
 from .itk_files import files_of
 from .provenance import StoredVolume
@@ -50,13 +50,14 @@ def find_scans(folder: Path) -> list[Source]:
     sources: list[Source] = []
     others = []
     for path in files_under(folder):
-        name, ending = path.relative_to(folder).as_posix(), volume_ending(path)
+        name = path.relative_to(folder).as_posix()
+        ending = volume_ending(path)
         try:
             if is_archive(path):
                 with opened([path]) as members:
                     sources += _dicom_sources(members, folder, path)
             elif not ending:
-                with File(path).open():
+                with File(path).open():  # so that a file that cannot be read costs no other scan
                     others.append(File(path))
             elif not name.lower().endswith(".seg.nrrd"):
                 sources.append(Source(name, path, None, (path,) if ending in NIFTI_ENDINGS else files_of(path)))
@@ -78,8 +79,11 @@ def _dicom_sources(files: list[File], folder: Path, archive: Path | None) -> Ite
         if place == folder or places.count(place) > 1:
             name = Path(name, f"series-{series.number if series.number.isdigit() else 0}").as_posix()
         source = Source(name, place, series.uid, tuple(sorted({frame.file.on_disk for frame in series.frames})))
-        phases = range(1, _count_phases(series) + 1)
-        yield from [replace(source, name=f"{name}/phase-{n}", phase=n) for n in phases] if phases[1:] else [source]
+        phases = _count_phases(series)
+        if phases == 1:
+            yield source
+        else:
+            yield from (replace(source, name=f"{name}/phase-{n}", phase=n) for n in range(1, phases + 1))
     for path in {path.parent: path for path in found.damaged}.values():
         on_disk = archive or path
         yield Source(path.relative_to(folder).as_posix(), on_disk, None, (on_disk,), str(incomplete(path)))

@@ -18,8 +18,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from ..errors import LsrError
-from ..volume.checks import MAX_SIDE, check_memory, check_shape
-from ..volume.volume import Volume
+from ..volume.volume import MAX_SIDE, Volume, affine_of, check_memory, check_shape
 from .provenance import GENERATED, MAP_LABEL, StoredVolume, damaged, pack_map, unpack_map
 
 NRRD_ENDINGS = (".nrrd", ".nhdr")
@@ -54,8 +53,15 @@ class _Header:
 
     @property
     def compressed(self) -> bool:
-        gzipped = self.fields.get("encoding", "").lower() in ("gz", "gzip")
-        return gzipped or self.fields.get("compresseddata", "").lower().startswith(("t", "1"))
+        return self.fields.get("encoding", "").lower() in ("gz", "gzip") or self._is_true("compresseddata")
+
+    @property
+    def big_endian(self) -> bool:
+        meta_keys = "binarydatabyteordermsb", "elementbyteordermsb"
+        return self.fields.get("endian", "").lower() == "big" or any(map(self._is_true, meta_keys))
+
+    def _is_true(self, key: str) -> bool:
+        return self.fields.get(key, "").lower().startswith(("t", "1"))
 
 
 def files_of(path: Path) -> tuple[Path, ...]:
@@ -76,15 +82,12 @@ def read_itk(path: Path, layers: bool = False) -> StoredVolume:
     try:
         with unicode_paths():
             reader.ReadImageInformation()
-            voxel_bytes = _check_size(reader, layers)
-            trailer = _check_data(path, header, voxel_bytes)
-            volume = Volume.from_image(reader.Execute())
+            volume, trailer = _read_voxels(reader, path, header, _check_size(reader, layers))
     except RuntimeError as error:
         if "allocate" in str(error):
             raise MemoryError from error
-        raise damaged(
-            path, _itk_reason(error) if _is_nrrd(path) else "its header or its voxels are unreadable"
-        ) from error
+        reason = _itk_reason(error) if _is_nrrd(path) else "its header or its voxels are unreadable"
+        raise damaged(path, reason) from error
     volume = replace(volume, affine=_in_millimetres(volume.affine, header, path))
     return StoredVolume(
         volume.voxels,
@@ -100,7 +103,8 @@ def write_itk(volume: Volume, path: Path, remark: str, compress: bool) -> None:
 
     In a field of its own, ITK would carry the map into other formats, and write a MetaImage that nothing can read.
     """
-    image, packed = volume.to_image(), pack_map(volume)
+    image = volume.to_image()
+    packed = pack_map(volume)
     if remark:
         image.SetMetaData(REMARK_KEY, remark)
     if packed and _is_nrrd(path):
@@ -120,7 +124,7 @@ def write_itk(volume: Volume, path: Path, remark: str, compress: bool) -> None:
 def check_itk_path(path: str | os.PathLike[str]) -> None:
     """SimpleITK aborts the process on a path that is not valid Unicode, as old archives unpack them."""
     try:
-        os.path.realpath(path).encode(), os.fspath(path).encode()
+        (os.path.realpath(path) + os.fspath(path)).encode()
     except UnicodeEncodeError:
         raise LsrError(f"The path {os.path.abspath(path)!a} has letters that are not UTF-8. Rename it.") from None
 
@@ -142,7 +146,10 @@ def _is_nrrd(path: Path) -> bool:
 
 def _read_header(path: Path) -> _Header:
     nrrd = _is_nrrd(path)
-    fields, comments, names, size = {}, b"", [], 0
+    fields: dict[str, str] = {}
+    names: list[str] = []
+    comments = b""
+    size = 0
     with path.open(encoding="latin-1", newline="") as file:  # One letter for each byte, and any ending of lines.
         for text in file:
             line = text.encode("latin-1")
@@ -153,15 +160,16 @@ def _read_header(path: Path) -> _Header:
                 comments += line.rstrip() + b"\n"
                 continue
             key, _, value = line.decode(errors="surrogateescape").partition(": " if nrrd else "=")
-            key, value = key.replace(" ", "").lower(), value.strip()
-            fields[key] = value
-            if key in ("datafile", "elementdatafile"):
-                listed = value.startswith("LIST")
-                names = (
-                    os.fsdecode(file.read().encode("latin-1")).splitlines() if listed else _data_names(value, fields)
-                )
-                if not nrrd:
-                    break
+            key = key.replace(" ", "").lower()
+            fields[key] = value.strip()
+            if key not in ("datafile", "elementdatafile"):
+                continue
+            if fields[key].startswith("LIST"):
+                names = os.fsdecode(file.read().encode("latin-1")).splitlines()
+            else:
+                names = _data_names(fields[key], fields)
+            if not nrrd:
+                break
     return _Header(fields, tuple(path.parent / name.strip() for name in names if name.strip()), comments, size)
 
 
@@ -172,7 +180,7 @@ def _data_names(value: str, fields: dict[str, str]) -> list[str]:
     if not (numbered := re.fullmatch(r"([^%]*%\d*d[^%]*?)((?:\s+-?\d+)*)", value)):
         return [value]
     given = [int(number) for number in numbered[2].split()]
-    slices = int(re.findall(r"\d+", "1 " + fields.get("dimsize", ""))[-1])
+    slices = int(re.findall(r"\d+", "1 " + fields.get("dimsize", ""))[-1]) or 1
     first = given[0] if given else 1
     last = given[1] if len(given) > 1 else first + slices - 1
     step = (given[2] if len(given) > 2 else (last - first) // slices) or 1
@@ -181,7 +189,8 @@ def _data_names(value: str, fields: dict[str, str]) -> list[str]:
 
 def _check_size(reader: sitk.ImageFileReader, layers: bool) -> int:
     """Refuse what is no volume, or too large. Returns the bytes that the voxels take."""
-    size, values = reader.GetSize(), reader.GetNumberOfComponents()
+    size = reader.GetSize()
+    values = reader.GetNumberOfComponents()
     if values > 1 and not layers:
         raise LsrError(
             f"The image has {values} values in each voxel, as a colour image or a time series has. "
@@ -191,53 +200,73 @@ def _check_size(reader: sitk.ImageFileReader, layers: bool) -> int:
         reader.SetExtractSize([*size[:3], 0])
         size = size[:3]
     check_shape((1,) * (3 - len(size)) + size[::-1])
-    voxel_bytes = math.prod(size) * values * sitk.Image(1, 1, reader.GetPixelID()).GetSizeOfPixelComponent()
+    voxel_bytes = math.prod(size) * values * _dtype(reader).itemsize
     check_memory(voxel_bytes)
     return voxel_bytes
 
 
-def _check_data(path: Path, header: _Header, voxel_bytes: int) -> bytes:
-    """Check compressed voxels against their checksum, which ITK does not. Returns what follows the voxels."""
-    if not header.compressed:
+def _dtype(reader: sitk.ImageFileReader) -> np.dtype:
+    return sitk.GetArrayFromImage(sitk.Image(1, 1, reader.GetPixelID())).dtype
+
+
+def _read_voxels(reader: sitk.ImageFileReader, path: Path, header: _Header, voxel_bytes: int) -> tuple[Volume, bytes]:
+    """The volume, and what follows its voxels in the file.
+
+    ITK does not check compressed voxels against their checksum, so they are inflated here. If that gives a plain grey
+    volume, ITK need not inflate them again.
+    """
+    if header.compressed:
+        content, trailer = _inflate(path, header, voxel_bytes)
+        is_grey_volume = reader.GetDimension() == 3 and reader.GetNumberOfComponents() == 1
+        if is_grey_volume and len(content) == voxel_bytes and not header.big_endian:
+            voxels = np.frombuffer(content, _dtype(reader)).reshape(reader.GetSize()[::-1])
+            return Volume(voxels, affine_of(reader)), trailer
+        del content
+    else:
         with path.open("rb") as file:
             file.seek(header.size + voxel_bytes)
-            return file.read()
-    total, rest = 0, b""
+            trailer = file.read()
+    return Volume.from_image(reader.Execute()), trailer
+
+
+def _inflate(path: Path, header: _Header, voxel_bytes: int) -> tuple[bytearray, bytes]:
+    """The compressed data, up to a little beyond `voxel_bytes`, and what follows it in the file."""
+    content = bytearray()
     for part in header.data_files or [path]:
         with part.open("rb") as file:
             file.seek(header.size if part == path else 0)
             for _ in range(int(header.fields.get("lineskip", 0))):
                 file.readline()
             file.seek(max(int(header.fields.get("headersize", 0)), file.tell()))
-            while total < voxel_bytes and file.peek(1):  # Parallel compressors write several streams in a row.
-                total += _stream_length(file, part)
-            rest = file.read()
-    if total < voxel_bytes:
+            while len(content) < voxel_bytes and file.peek(1):  # Parallel compressors write several streams in a row.
+                for block in _stream_blocks(file, part):
+                    content += block if len(content) <= voxel_bytes else b""
+            trailer = file.read()
+    if len(content) < voxel_bytes:
         raise damaged(path, "it ends before its last voxel")
-    return rest
+    return content, trailer
 
 
-def _stream_length(file: io.BufferedReader, path: Path) -> int:
-    """The bytes in the zlib or gzip stream that begins here. Leaves `file` at the stream's end."""
-    stream, length = zlib.decompressobj(zlib.MAX_WBITS | 32), 0
+def _stream_blocks(file: io.BufferedReader, path: Path) -> Iterator[bytes]:
+    """The content of the zlib or gzip stream that begins here. Leaves `file` at the stream's end."""
+    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
     while not stream.eof:
-        if not (block := stream.unconsumed_tail or file.read(_BLOCK_BYTES)):
+        packed = stream.unconsumed_tail or file.read(_BLOCK_BYTES)
+        if not packed:
             raise damaged(path, "it ends before its last voxel")
         try:
-            length += len(stream.decompress(block, 16 * _BLOCK_BYTES))
+            yield stream.decompress(packed, 16 * _BLOCK_BYTES)
         except zlib.error as error:
             raise damaged(path, "its compressed voxels fail their check") from error
     file.seek(-len(stream.unused_data), os.SEEK_CUR)
-    return length
 
 
 def _in_millimetres(affine: np.ndarray, header: _Header, path: Path) -> np.ndarray:
     """ITK ignores the units. `space units` are those of the patient's axes, and the others those of the array's."""
     space_units = header.fields.get("spaceunits")
     stated = space_units or header.fields.get("units") or header.fields.get("distanceunits", "")
-    names = [name for name in re.findall(r'[^\s",]+', stated) if name]
     factors = []
-    for name in names[:3]:
+    for name in re.findall(r'[^\s",]+', stated)[:3]:
         matches = [mm for pattern, mm in MM_PER_UNIT.items() if re.fullmatch(pattern, name, re.IGNORECASE)]
         if not matches:
             raise LsrError(f"{path} gives its lengths in {name!a}, an unknown unit. Save it in millimetres.")

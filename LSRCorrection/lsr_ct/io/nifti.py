@@ -18,8 +18,7 @@ from nibabel.spatialimages import HeaderDataError
 from nibabel.wrapstruct import WrapStructError
 
 from ..errors import LsrError
-from ..volume.checks import check_memory, check_shape
-from ..volume.volume import Volume
+from ..volume.volume import Volume, check_memory, check_shape
 from .provenance import GENERATED, StoredVolume, damaged, pack_map, unpack_map
 
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -66,6 +65,7 @@ def write_nifti(volume: Volume, path: Path, remark: str) -> None:
 
 
 def is_sheared(affine: np.ndarray) -> bool:
+    """Whether the voxels' axes are not at right angles, as with a tilted gantry."""
     axes = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0).clip(min=1e-12)
     return bool(abs(axes.T @ axes - np.eye(3)).max() > 1e-3)
 
@@ -91,7 +91,8 @@ def _read(file: IO[bytes]) -> tuple[nibabel.Nifti1Header, np.ndarray]:
 
 def _affine(header: nibabel.Nifti1Header) -> np.ndarray:
     """In LPS millimetres. Of the two forms it takes the one that Slicer would, unless only the sform has the shear."""
-    (sform, sform_code), (qform, qform_code) = header.get_sform(coded=True), header.get_qform(coded=True)
+    sform, sform_code = header.get_sform(coded=True)
+    qform, qform_code = header.get_qform(coded=True)
     if sform_code and (sform_code == SCANNER_FRAME or not qform_code or is_sheared(sform)):
         affine = RAS_TO_LPS @ sform
     elif qform_code:

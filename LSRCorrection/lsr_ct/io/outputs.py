@@ -1,22 +1,74 @@
-"""Check, before any work is done, that every output can be written and that writing it loses nothing."""
+"""Outputs that lose nothing: each is checked before the work, and appears either complete or not at all."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
 
 from ..errors import LsrError, OutputExistsError
-from .atomic import PathLike, partial_folder
 
+PathLike = str | os.PathLike[str]
+
+PARTIAL_PREFIX = ".lsr-partial-"
 SLICE_NAME = "lsr-{:05d}.dcm"
 STRUCTURES_NAME = "structures/lsr-structures.dcm"
 SOFTWARE_NAME = "lsr-ct"
 _OUR_NAMES = re.compile(rf"(generated/)?lsr-\d{{5}}\.dcm|{STRUCTURES_NAME}")  # Release 0.1 wrote `generated`.
 _THUMBNAIL_CACHES = (".DS_Store", "Thumbs.db")
 _HEADER_BYTES = 2**16
+
+
+@contextmanager
+def partial_folder(parent: Path) -> Iterator[Path]:
+    """A new hidden folder in `parent`, which is removed with all that it then holds.
+
+    It is not made by `tempfile`. On Windows, what is moved out of such a folder stays readable by its owner alone, and
+    up to Python 3.12 making one where that is denied goes on for hours.
+    """
+    folder = parent / f"{PARTIAL_PREFIX}{secrets.token_hex(4)}"
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def atomic_path(path: PathLike) -> Iterator[Path]:
+    """Yield a place to write a file or make a folder, which becomes `path` if the block ends without an exception.
+
+    The place has the same name as `path`, in a hidden folder beside it. Missing parent folders are made. A new folder
+    replaces an old one with all that it holds.
+    """
+    target = Path(os.path.realpath(path))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with partial_folder(target.parent) as folder:
+            partial = Path(folder, Path(path).name or target.name)
+            yield partial
+            if partial.is_dir() and target.is_dir():
+                _swap_folders(partial, target)
+            else:
+                partial.replace(target)
+    except OSError as error:
+        raise LsrError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
+
+
+def _swap_folders(new: Path, old: Path) -> None:
+    """No system renames onto a full folder, so the old one steps aside, and returns if the new one does not arrive."""
+    aside = new.with_name(new.name + ".old")
+    try:
+        old.rename(aside)
+        new.rename(old)
+    finally:
+        if not old.exists():
+            aside.rename(old)
 
 
 def check_outputs(
@@ -35,12 +87,17 @@ def check_outputs(
     for target in targets:
         check_apart(target, sources)
         check_writable(Path(os.path.realpath(target)).parent, target)
-        if target.is_dir():
-            _check_folder(target, force)
-        elif target.exists() and not target.is_file():
-            raise LsrError(f"{target} is not an ordinary file. Choose another output.")
-        elif target.exists() and not force:
-            raise OutputExistsError(f"{target} exists.")
+        check_replaceable(target, force)
+
+
+def check_replaceable(target: Path, force: bool) -> None:
+    """Refuse an output that exists, unless it is an empty folder, or `force` is given and may replace it."""
+    if target.is_dir():
+        _check_folder(target, force)
+    elif target.exists() and not target.is_file():
+        raise LsrError(f"{target} is not an ordinary file. Choose another output.")
+    elif target.exists() and not force:
+        raise OutputExistsError(f"{target} exists.")
 
 
 def check_apart(output: Path, inputs: Iterable[Path]) -> None:

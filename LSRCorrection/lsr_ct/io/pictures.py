@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -14,7 +12,7 @@ from ..record import Result
 from ..volume.hounsfield import AIR_HU
 from ..volume.stack import Stack
 from ..volume.volume import Volume
-from .atomic import atomic_path
+from .outputs import PathLike, atomic_path
 
 TISSUE_WINDOW = (-460.0, 540.0)
 SOFT_TISSUE_WINDOW = (-160.0, 240.0)
@@ -56,33 +54,37 @@ def before_and_after(scan: Volume, result: Result) -> list[list[Tile]]:
 
     Each row has before and after in a soft-tissue and in a bone window, and their difference, on the result's grid.
     """
-    stored = Stack(scan, result.record.settings)
-    stack = stored.holding(result.volume)
-    to_scan = np.linalg.solve(scan.affine, result.volume.affine)[:3]
-    shape = result.volume.voxels.shape
-    ranges: tuple[np.ndarray, ...] = np.indices(shape, sparse=True)
-    indices = [stack.upright(np.broadcast_to(index, shape)) for index in ranges[::-1]]
+    before = Stack(scan, result.record.settings)
+    after = before.holding(result.volume)
+    to_scan = np.linalg.solve(scan.affine @ before.to_ijk, result.volume.affine @ after.to_ijk)
+    rows, columns = (  # of the scan, nearest to each of the result's
+        np.rint(to_scan[axis, axis] * np.arange(after.voxels.shape[axis]) + to_scan[axis, 3]).astype(int)
+        for axis in (1, 2)
+    )
+    height, width = before.grid.shape
+    in_scan = np.outer((rows >= 0) & (rows < height), (columns >= 0) & (columns < width))
 
-    def planes(where: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
-        """Before and after in HU, in one plane of the upright result. Beyond the scan's grid, before is air."""
-        places = np.stack([index[where] for index in indices], -1) @ to_scan[:, :3].T + to_scan[:, 3]
-        places = np.rint(places[..., ::-1]).astype(int)
-        nearest = places.clip(0, np.subtract(scan.voxels.shape, 1))
-        before = stack.scale.to_hu(scan.voxels[tuple(np.moveaxis(nearest, -1, 0))])
-        return np.where((places == nearest).all(-1), before, AIR_HU), stack.scale.to_hu(stack.voxels[where])
+    def plane(slices: int | np.ndarray, row: slice | int) -> tuple[np.ndarray, np.ndarray]:
+        """Before and after in HU, in one slice or one row of the result. Beyond the scan's grid, before is air."""
+        scanned = before.voxels[slices, rows[row].clip(0, height - 1)][:, columns.clip(0, width - 1)]
+        return np.where(in_scan[row], before.scale.to_hu(scanned), AIR_HU), after.scale.to_hu(after.voxels[slices, row])
 
-    corrected = sorted({entry.index for entry in result.record.slices}) or [stack.count // 2]
+    corrected = sorted({entry.index for entry in result.record.slices}) or [after.count // 2]
     shown = [int(part[len(part) // 2]) for part in np.array_split(corrected, min(AXIAL_ROWS, len(corrected)))]
-    axial = [planes((index,)) for index in shown]
-    rows = [_row(f"Slice {index}", *pair, stack.grid.pixel_mm) for index, pair in zip(shown, axial, strict=True)]
-    if stack.count > 1:
-        change = sum(abs(after - before).sum(1) for before, after in axial)
-        row = int(np.argmax(change)) if np.any(change) else stack.voxels.shape[1] // 2
-        order = np.argsort(stack.positions_mm)
-        heights, step_mm = np.linspace(stack.positions_mm.max(), stack.positions_mm.min(), stack.count, retstep=True)
-        head_first = order[np.rint(np.interp(heights, stack.positions_mm[order], range(stack.count))).astype(int)]
-        rows.append(_row(f"Coronal, row {row}", *planes((head_first, row)), (abs(step_mm), stack.grid.pixel_mm[1])))
-    return rows
+    axial = {index: plane(index, slice(None)) for index in shown}
+    tiles = [_row(f"Slice {index}", *pair, after.grid.pixel_mm) for index, pair in axial.items()]
+    if after.count > 1:
+        change = sum(abs(new - old).sum(1) for old, new in axial.values())
+        row = int(np.argmax(change)) if np.any(change) else after.grid.shape[0] // 2
+        head_first, step_mm = _head_first(after.positions_mm)
+        tiles.append(_row(f"Coronal, row {row}", *plane(head_first, row), (step_mm, after.grid.pixel_mm[1])))
+    return tiles
+
+
+def _head_first(positions_mm: np.ndarray) -> tuple[np.ndarray, float]:
+    """The nearest slice at even heights from the head down, and the step between those."""
+    heights, step_mm = np.linspace(positions_mm.max(), positions_mm.min(), len(positions_mm), retstep=True)
+    return abs(heights[:, None] - positions_mm).argmin(1), abs(step_mm)
 
 
 def _row(place: str, before: np.ndarray, after: np.ndarray, pixel_mm: tuple[float, float]) -> list[Tile]:
@@ -97,19 +99,22 @@ def _row(place: str, before: np.ndarray, after: np.ndarray, pixel_mm: tuple[floa
 
 def sheet(rows: Sequence[Sequence[Tile]], tile_pixels: int = 384) -> Image.Image:
     """The tiles on a black page, each in a square `tile_pixels` wide under its label."""
-    across, down = tile_pixels + GAP, tile_pixels + LABEL_HEIGHT
+    across = tile_pixels + GAP
+    down = tile_pixels + LABEL_HEIGHT
     page = Image.new("L", (across * max(map(len, rows)) - GAP, down * len(rows)))
-    pen, font = ImageDraw.Draw(page), ImageFont.load_default(15)
+    pen = ImageDraw.Draw(page)
+    font = ImageFont.load_default(15)
     for row, tiles in enumerate(rows):
         for column, tile in enumerate(tiles):
-            picture, left, top = tile.draw(tile_pixels), column * across, row * down
+            picture = tile.draw(tile_pixels)
+            left, top = column * across, row * down
             margins = (tile_pixels - picture.width) // 2, (tile_pixels - picture.height) // 2
             page.paste(picture, (left + margins[0], top + LABEL_HEIGHT + margins[1]))
             pen.text((left + GAP, top + GAP), tile.label, fill=255, font=font)
     return page
 
 
-def write_sheet(rows: Sequence[Sequence[Tile]], path: str | os.PathLike[str], tile_pixels: int = 384) -> None:
+def write_sheet(rows: Sequence[Sequence[Tile]], path: PathLike, tile_pixels: int = 384) -> None:
     """Save `sheet(rows)` as a PNG file."""
     with atomic_path(path) as partial:
         sheet(rows, tile_pixels).save(partial, "PNG")

@@ -17,17 +17,16 @@ import numpy as np
 
 from ..errors import LsrError
 from ..record import Result
-from ..volume.spacing import resample_labels
-from ..volume.volume import COPIED, Volume
+from ..volume.volume import COPIED, WHOLLY_GENERATED, Volume, resample_labels
 
 if TYPE_CHECKING:
     from .dicom.frames import Frame
 
+REMARK = "LSR, not for diagnosis."
 GENERATED = "Anatomy outside the measured field is generated."
 FROM_REFERENCE = "Part of it is copied from an earlier scan."
 MAP_VERSION = 1
 MAP_LABEL = b"LSR_generated_map:="
-WHOLLY_GENERATED = 100
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,22 +46,24 @@ class StoredVolume(Volume):
     notes: tuple[str, ...] = ()
 
 
-def generated_statement(result: Result, source: StoredVolume | None) -> str:
+def generated_statement(result: Result, source: Volume | None) -> str:
     """The sentences on generated anatomy that hold for a result, from this run or an earlier one. Often none."""
     most = result.generated.voxels.max()
     if most == COPIED:
         return f"{GENERATED} {FROM_REFERENCE}"
-    extended_now = any(entry.task != "metal" and entry.method != "flatten" for entry in result.record.slices)
-    return GENERATED if extended_now or most >= WHOLLY_GENERATED or (source and source.extended) else ""
+    # A volume that was made from rays carries no map yet. Some measured rays cross even its generated anatomy.
+    rays_completed = result.volume.generated is None and any(entry.task != "metal" for entry in result.record.slices)
+    extended_before = isinstance(source, StoredVolume) and source.extended
+    return GENERATED if most >= WHOLLY_GENERATED or rays_completed or extended_before else ""
 
 
-def squeeze(generated: np.ndarray) -> bytes:
+def compress_map(generated: np.ndarray) -> bytes:
     """A map's bytes in storage order, compressed by zlib."""
     return zlib.compress(np.ascontiguousarray(generated, np.uint8).data, 1)
 
 
-def unsqueeze(packed: bytes, shape: tuple[int, ...]) -> np.ndarray:
-    """The inverse of `squeeze`. Raises `ValueError` unless the map is whole and of that shape."""
+def decompress_map(packed: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    """The inverse of `compress_map`. Raises `ValueError` unless the map is whole and of that shape."""
     stream = zlib.decompressobj()
     try:
         content = stream.decompress(packed, int(np.prod(shape)) + 1)
@@ -82,7 +83,7 @@ def pack_map(volume: Volume) -> bytes:
         "shape": volume.generated.shape,
         "affine": volume.affine.tolist(),
         "voxels_crc32": _checksum(volume.voxels),
-        "zlib_base64": base64.b64encode(squeeze(volume.generated)).decode(),
+        "zlib_base64": base64.b64encode(compress_map(volume.generated)).decode(),
     }
     return MAP_LABEL + json.dumps(stored).encode()
 
@@ -100,7 +101,7 @@ def unpack_map(text: bytes, volume: Volume, path: Path) -> np.ndarray | None:
         stored = json.loads(rest.partition(b"\n")[0])
         if stored["version"] > MAP_VERSION:
             raise LsrError(f"{path} was written by a newer release. Update LSR to open it.")
-        generated = unsqueeze(base64.b64decode(stored["zlib_base64"]), tuple(stored["shape"]))
+        generated = decompress_map(base64.b64decode(stored["zlib_base64"]), tuple(stored["shape"]))
         if generated.shape == volume.voxels.shape and stored["voxels_crc32"] == _checksum(volume.voxels):
             return generated
         return resample_labels(Volume(generated, np.array(stored["affine"])), volume)

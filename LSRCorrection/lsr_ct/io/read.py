@@ -1,17 +1,18 @@
-"""Read a scan in whatever format it has. Each format's library loads only when it is needed."""
+"""Read a scan or a mask in whatever format it has. Each format's library loads only when it is needed."""
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import LsrError, SpacingError
-from ..volume.checks import check_volume
-from .atomic import PathLike
+import numpy as np
+
+from ..errors import LsrError
+from ..volume.volume import Volume, check_geometry, check_volume, plan_even_slices, resample_labels
 from .folders import File, files_under
 from .itk_files import META_ENDINGS, NRRD_ENDINGS, read_itk
+from .outputs import PathLike
 from .provenance import StoredVolume
 
 NIFTI_ENDINGS = (".nii", ".nii.gz")
@@ -46,9 +47,11 @@ def read_volume(
         raise LsrError(f"{first} is no TIFF stack, and only that takes a spacing. Leave it out.")
     try:
         if tiffs:
-            volume = _read_stack(tiffs, spacing_mm, first)
+            from .tiff import read_tiff
+
+            volume = read_tiff(tiffs, spacing_mm, first)
         elif one_file:
-            volume = read_volume_file(first)
+            volume = _read_volume_file(first)
         else:
             from .dicom.read import read_series
 
@@ -60,7 +63,7 @@ def read_volume(
     return volume
 
 
-def read_volume_file(path: Path, layers: bool = False) -> StoredVolume:
+def _read_volume_file(path: Path, layers: bool = False) -> StoredVolume:
     """Read NRRD, NIfTI or MetaImage. `layers` allows several values in a voxel, as overlapping segments have."""
     if volume_ending(path) in NIFTI_ENDINGS:
         from .nifti import read_nifti
@@ -86,11 +89,36 @@ def _tiff_files(paths: Sequence[Path], asked_for: bool) -> list[Path]:
     return tiffs
 
 
-def _read_stack(tiffs: Sequence[Path], spacing_mm: tuple[float, float, float] | None, where: Path) -> StoredVolume:
-    from .tiff import read_tiff
+def read_mask(path: Path, scan: Volume, structure: str | None = None) -> np.ndarray:
+    """True on the scan's voxels where a label map is not zero, or inside a structure of an RT Structure Set."""
+    if not path.is_file():
+        raise LsrError(f"There is no file {path} for the mask. Check the path.")
+    if not volume_ending(path):
+        from .dicom.structures import read_structure
 
-    if spacing_mm is None:
-        raise SpacingError(f"{where} is a TIFF stack, which does not tell its voxel size.")
-    if not all(0 < step < math.inf for step in spacing_mm):
-        raise SpacingError(f"The voxel size {spacing_mm} is not above zero along every axis.")
-    return read_tiff(tiffs, spacing_mm)
+        return read_structure(path, structure, scan)
+    if structure is not None:
+        raise LsrError(f"The mask {path} is a label map, and only a structure set has names. Leave the name out.")
+    return place_mask(_read_volume_file(path, layers=True), scan, f"The mask {path}")
+
+
+def place_mask(labels: Volume, scan: Volume, name: str) -> np.ndarray:
+    """True where a label is not zero, on the scan's voxels.
+
+    The labels are placed by their own geometry, so they may be cropped or reoriented, as Slicer's `.seg.nrrd` files
+    are. `name` begins each message.
+    """
+    if labels.voxels.dtype.kind not in "biuf" or not labels.voxels.min() >= 0:
+        raise LsrError(f"{name} is no label map, which holds numbers from 0 up. Give 1 for metal and 0 elsewhere.")
+    marked = labels.voxels.reshape(*labels.voxels.shape[:3], -1).max(-1) > 0
+    if marked.shape == scan.voxels.shape and np.allclose(labels.affine, scan.affine, atol=1e-3):
+        return marked
+    if np.array_equal(labels.affine, np.eye(4)):
+        raise LsrError(f"{name} does not say where it lies. Save it with the scan's geometry.")
+    if plan_even_slices(scan)[1]:
+        raise LsrError(f"{name} is not on the grid of this unevenly spaced scan. Save it on exactly that grid.")
+    check_geometry(labels)
+    placed = resample_labels(Volume(marked.astype(np.uint8), labels.affine), scan)
+    if marked.any() and not placed.any():
+        raise LsrError(f"{name} marks only what lies outside the scan. Save it with the scan's geometry.")
+    return placed > 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import json
 import math
-import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ import numpy as np
 
 from ..errors import LsrError
 from ..tomo.geometry import BEAMS, CONE_BEAM, ConeGeometry, Rays, ScanGeometry, even_angles
-from .atomic import atomic_path
+from .outputs import PathLike, atomic_path
 
 GEOMETRY_VERSION = 1
+LEAST_SPAN_DEG = 7.0  # more than a whole turn in radians
 FAN_KEYS = ("source_to_centre_mm", "source_to_detector_mm")
 CONE_KEYS = ("row_mm", "row_offset_mm")
 KEYS = (
@@ -48,12 +48,7 @@ def read_measured(path: Path, shape: tuple[int, ...]) -> np.ndarray:
         raise LsrError(f"The mask {path} has the shape {measured.shape}. Give it the sinogram's, {shape}.") from None
 
 
-def write_sinogram(sinogram: np.ndarray, path: Path) -> None:
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        np.save(file, sinogram)
-
-
-def read_geometry(path: str | os.PathLike[str], views_and_bins: tuple[int, int]) -> ScanGeometry | ConeGeometry:
+def read_geometry(path: PathLike, views_and_bins: tuple[int, int]) -> ScanGeometry | ConeGeometry:
     """Read a geometry file, and check it against the sinogram that it describes."""
     try:
         stored = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
@@ -66,10 +61,11 @@ def read_geometry(path: str | os.PathLike[str], views_and_bins: tuple[int, int])
     return _geometry(stored, *views_and_bins)
 
 
-def write_geometry(geometry: ScanGeometry | ConeGeometry, path: str | os.PathLike[str]) -> None:
+def write_geometry(geometry: ScanGeometry | ConeGeometry, path: PathLike) -> None:
     """Write the file that `read_geometry` reads."""
     rays = geometry.rays
-    views, degrees = len(rays.angles), np.degrees(rays.angles)
+    views = len(rays.angles)
+    degrees = np.degrees(rays.angles)
     arc = round(float(degrees[-1]) * views / max(views - 1, 1), 9)
     even = arc != 0 and np.allclose(rays.angles, even_angles(views, arc), rtol=0, atol=1e-9)
     stored = {
@@ -135,16 +131,19 @@ def _geometry(stored: dict[str, Any], views: int, bins: int) -> ScanGeometry | C
 
 
 def _angles(stored: dict[str, Any], views: int) -> tuple[float, ...]:
-    if "angles_deg" not in stored:
+    """The views' angles in radians."""
+    key = "angles_deg" if "angles_deg" in stored else "arc_deg"
+    if key == "arc_deg":
         _required(stored, "views")  # The only guard against a sinogram with views and bins exchanged.
-        key, angles = "arc_deg", even_angles(views, _number("arc_deg", _required(stored, "arc_deg")))
+        angles = even_angles(views, _number(key, _required(stored, key)))
     elif "arc_deg" in stored:
         raise LsrError("The geometry file has both 'arc_deg' and 'angles_deg'. Remove one.")
-    elif not isinstance(listed := stored["angles_deg"], list) or len(listed) != views:
+    elif not isinstance(stored[key], list) or len(stored[key]) != views:
         raise LsrError(f"In the geometry file, 'angles_deg' is not a list of {views} angles. Give one for each view.")
     else:
-        key, angles = "angles_deg", tuple(math.radians(_number("angles_deg", angle)) for angle in listed)
-    if (span := math.degrees(max(angles) - min(angles))) < 7:
+        angles = tuple(math.radians(_number(key, angle)) for angle in stored[key])
+    span = math.degrees(max(angles) - min(angles))
+    if span < LEAST_SPAN_DEG:
         raise LsrError(f"In the geometry file, {key!r} spans only {span:.3g} degrees. Give degrees, not radians.")
     return angles
 

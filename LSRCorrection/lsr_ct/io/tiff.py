@@ -12,17 +12,21 @@ import numpy as np
 from PIL import Image
 from PIL.TiffImagePlugin import BITSPERSAMPLE, IMAGEDESCRIPTION, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT, TiffImageFile
 
-from ..errors import LsrError
-from ..volume.checks import check_memory, check_shape
-from ..volume.volume import Volume
+from ..errors import LsrError, SpacingError
+from ..volume.volume import Volume, check_memory, check_shape
 from .provenance import StoredVolume, damaged
 
 SAMPLE_KINDS = {1: "u", 2: "i", 3: "f"}
 BLACK_IS_ZERO = 1
+PILLOW_ERRORS = (OSError, SyntaxError, ValueError, TypeError, EOFError, UserWarning, Image.DecompressionBombError)
 
 
-def read_tiff(paths: Sequence[Path], spacing_mm: tuple[float, float, float]) -> StoredVolume:
-    """Axial slices, in the order of their pages or of the numbers in their names."""
+def read_tiff(paths: Sequence[Path], spacing_mm: tuple[float, float, float] | None, where: Path) -> StoredVolume:
+    """Axial slices, in the order of their pages or of the numbers in their names. `where` names the stack."""
+    if spacing_mm is None:
+        raise SpacingError(f"{where} is a TIFF stack, which does not tell its voxel size.")
+    if not all(0 < step < math.inf for step in spacing_mm):
+        raise SpacingError(f"The voxel size {spacing_mm} is not above zero along every axis.")
     paths = _in_order(paths)
     slices: list[np.ndarray] = []
     for path in paths:
@@ -69,15 +73,7 @@ def _pages(path: Path) -> Iterator[np.ndarray]:
                 if imagej.get("cf") == "0":  # ImageJ's straight-line calibration, by which it stores signed values
                     values = values * np.float32(imagej.get("c1", 1)) + np.float32(imagej.get("c0", 0))
                 yield values
-        except (
-            OSError,
-            SyntaxError,
-            ValueError,
-            TypeError,
-            EOFError,
-            UserWarning,
-            Image.DecompressionBombError,
-        ) as error:
+        except PILLOW_ERRORS as error:
             raise damaged(path, f"or it is a rare kind of TIFF: {' '.join(str(error).split())}") from error
 
 

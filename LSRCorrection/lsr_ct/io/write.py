@@ -3,43 +3,42 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from ..errors import LsrError
 from ..record import Result
-from ..volume.spacing import even_slices
-from ..volume.volume import Volume
-from .atomic import PathLike, atomic_path
+from ..volume.volume import Volume, even_slices, plan_even_slices
 from .itk_files import check_itk_path, write_itk
-from .outputs import check_outputs
-from .provenance import StoredVolume, generated_statement
+from .outputs import PathLike, atomic_path, check_outputs, check_replaceable
+from .provenance import REMARK, StoredVolume, generated_statement
 from .read import NIFTI_ENDINGS, volume_ending
-from .sinograms import write_sinogram
 
 WRITTEN_ENDINGS = (".nrrd", *NIFTI_ENDINGS, ".mha")
-REMARK = "LSR, not for diagnosis."
 
 
-def write_volume(volume: Volume, path: PathLike, compress: bool = False, remark: str = "") -> None:
-    """Write NRRD, NIfTI or MetaImage, by the path's ending. The file appears complete or not at all.
-
-    Args:
-        volume: Its map of generated voxels goes into the file too.
-        remark: For the header.
-    """
-    ending = _check_format(path, volume)
-    even = even_slices(volume)[0]
+def write_volume(volume: Volume, path: PathLike, compress: bool = False) -> None:
+    """Write NRRD, NIfTI or MetaImage, by the path's ending, with the volume's map of generated voxels."""
+    _check_format(path, volume)
     with atomic_path(path) as partial:
-        plain = partial.with_name("volume" + ending)  # The libraries know their endings only in lower case.
-        if ending in NIFTI_ENDINGS:
-            from .nifti import write_nifti
+        _write_file(volume, partial, compress)
 
-            write_nifti(even, plain, remark)
-        else:
-            write_itk(even, plain, remark, compress)
-        plain.replace(partial)
+
+def _write_file(volume: Volume, path: Path, compress: bool, remark: str = "") -> None:
+    """`path` lies in a hidden folder of its own, and `remark` goes into the header."""
+    ending = _check_format(path, volume)
+    plain = path.with_name("volume" + ending)  # The libraries know their endings only in lower case.
+    if ending in NIFTI_ENDINGS:
+        from .nifti import write_nifti
+
+        write_nifti(even_slices(volume), plain, remark)
+    else:
+        write_itk(even_slices(volume), plain, remark, compress)
+    plain.replace(path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,8 +75,6 @@ class Outputs:
             raise LsrError(f"{self.volume} is a file, and DICOM needs a folder. Choose another name.")
         for path in filter(None, (None if dicom else self.volume, self.generated, self.metal)):
             _check_format(path, scan)
-            if scan:
-                even_slices(scan)
         for other, ending in ((self.sheet, ".png"), (self.sinogram, ".npy"), (self.record, ".json")):
             if other is not None and other.suffix.lower() != ending:
                 raise LsrError(f"{other} has the wrong ending for what it would hold. End it with {ending}.")
@@ -87,30 +84,41 @@ class Outputs:
     def write(self, result: Result, scan: StoredVolume | None = None) -> None:
         """Write each part, and the record last."""
         notes = list(scan.notes if scan else ())
-        if scan and _names_folder(self.volume):
-            from .dicom.write import write_series
+        with self._writing(self.volume) as partial:
+            if scan and _names_folder(self.volume):
+                from .dicom.write import write_series
 
-            notes += write_series(result, scan, self.volume)
-        else:
-            volume, note = even_slices(replace(result.volume, generated=result.generated.voxels))
-            notes += [note] if note else []
-            write_volume(volume, self.volume, remark=f"{REMARK} {generated_statement(result, scan)}".strip())
+                notes += write_series(result, scan, partial)
+            else:
+                marked = replace(result.volume, generated=result.generated.voxels)
+                _write_file(marked, partial, False, f"{REMARK} {generated_statement(result, scan)}".strip())
+                _sources, note = plan_even_slices(marked)
+                notes += [note] if note else []
         result.record.notes += [note for note in notes if note not in result.record.notes]
-        if self.generated:
-            write_volume(result.generated, self.generated, compress=True)
-        if self.metal:
-            if result.metal is None:
-                raise LsrError(f"This correction found no map of the metal for {self.metal}. Leave that output out.")
-            write_volume(result.metal, self.metal, compress=True)
+        for path, volume in ((self.generated, result.generated), (self.metal, result.metal)):
+            if path and volume is None:
+                raise LsrError(f"This correction found no map of the metal for {path}. Leave that output out.")
+            if path and volume:
+                with self._writing(path) as partial:
+                    _write_file(volume, partial, compress=True)
         if self.sheet and scan:
-            from .pictures import before_and_after, write_sheet
+            from .pictures import before_and_after, sheet
 
-            write_sheet(before_and_after(scan, result), self.sheet)
+            with self._writing(self.sheet) as partial:
+                sheet(before_and_after(scan, result)).save(partial, "PNG")
         if self.sinogram and result.sinogram is not None:
-            write_sinogram(result.sinogram, self.sinogram)
+            with self._writing(self.sinogram) as partial, partial.open("wb") as file:
+                np.save(file, result.sinogram)
         if self.record:
-            with atomic_path(self.record) as partial:
+            with self._writing(self.record) as partial:
                 partial.write_text(result.record.to_json() + "\n", encoding="utf-8")
+
+    @contextmanager
+    def _writing(self, path: PathLike) -> Iterator[Path]:
+        """As `atomic_path`. The place is checked again, since something may have been saved there during the work."""
+        with atomic_path(path) as partial:
+            yield partial
+            check_replaceable(Path(path), self.force)
 
 
 def _names_folder(path: PathLike) -> bool:
@@ -132,4 +140,6 @@ def _check_format(path: PathLike, volume: Volume | None) -> str:
             raise LsrError("The scan has a tilted gantry, which most readers of NIfTI lose. Write .nrrd or .mha.")
     else:
         check_itk_path(path)
+    if volume is not None:
+        plan_even_slices(volume)
     return ending

@@ -18,8 +18,7 @@ from ..tomo.cone import BackProjection
 from ..tomo.geometry import ConeGeometry, Grid
 from ..tomo.measurement import Panel
 from ..truncation.cone import MissingRays, added_bins, by_slice, row_groups
-from ..volume.checks import check_memory, check_shape
-from ..volume.volume import Volume
+from ..volume.volume import Volume, check_memory, check_shape
 from .run import Run, percent
 from .sinogram import output_grid
 

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import nn
 
 from ..errors import LsrError
-from ..io.atomic import atomic_path
+from ..io.outputs import atomic_path
 from .network import Architecture, Network
 
 BUNDLED = Path(__file__).with_name("body.safetensors")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..errors import LsrError
-from ..io.atomic import atomic_path
+from ..io.outputs import atomic_path
 from ..io.sinograms import write_geometry
 from ..io.write import write_volume
 from ..record import VERSION, Progress, silent

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ..errors import LsrError
-from ..io.atomic import atomic_path
+from ..io.outputs import atomic_path
 
 CHECKPOINT_VERSION = 1
 RESTART = "pass --restart to discard it and begin again"

@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..io.atomic import atomic_path
+from ..io.outputs import atomic_path
 from ..io.pictures import DIFFERENCE_WINDOW, Tile, write_sheet
 from ..prior.network import Network
 from ..simulation.scanner import hounsfield

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from ..io.atomic import atomic_path
 from ..io.find import Source
+from ..io.outputs import atomic_path
 from ..prior.network import Architecture
 from ..record import Progress
 from ..simulation.pose import Pose, place

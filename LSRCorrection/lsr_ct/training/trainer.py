@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..errors import LsrError
-from ..io.atomic import PARTIAL_PREFIX, atomic_path
+from ..io.outputs import PARTIAL_PREFIX, atomic_path
 from ..prior.model_file import load_model, save_model
 from ..prior.network import Network
 from ..record import VERSION, Progress, silent

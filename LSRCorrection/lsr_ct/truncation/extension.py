@@ -11,10 +11,9 @@ from scipy import ndimage
 from ..errors import LsrError
 from ..record import Result
 from ..tomo.geometry import Grid
-from ..volume.checks import check_memory
 from ..volume.hounsfield import AIR_HU
 from ..volume.stack import Margins, Stack
-from ..volume.volume import Volume
+from ..volume.volume import Volume, check_memory
 from .field import Field
 
 WIDEST_PIXELS = 8192

@@ -1,1 +1,1 @@
-"""Volumes, their grey values and their files. Nothing here imports torch."""
+"""Volumes, their grey values and their slices. Nothing here imports torch."""

@@ -1,16 +1,22 @@
-"""The attributes that a derived slice takes over from its source: all that still describe it."""
+"""Make and save datasets, and copy from a source slice the attributes that still describe a derived one."""
 
 from __future__ import annotations
 
 import copy
+import io
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from pydicom import DataElement, Dataset, datadict
+import pydicom
+from pydicom import DataElement, Dataset, datadict, uid
+from pydicom.dataelem import RawDataElement
+from pydicom.dataset import FileMetaDataset
 from pydicom.filebase import DicomBytesIO
 from pydicom.filewriter import write_data_element
 from pydicom.multival import MultiValue
+from pydicom.tag import BaseTag
 
 from .frames import Frame
 
@@ -73,6 +79,7 @@ class Copier:
     def __init__(self, source: Frame) -> None:
         self.malformed: set[str] = set()
         self._character_set = source.get("SpecificCharacterSet", "ISO_IR 100")
+        self._checked: dict[object, DataElement] = {}  # by their bytes, most of which every slice repeats
 
     def study(self, source: Frame) -> Dataset:
         """The patient, the study and the frame of reference."""
@@ -116,12 +123,18 @@ class Copier:
         return {tag for tag in tags if tag in others or (tag >> 16 in groups and tag in datadict.DicomDictionary)}
 
     def _copy(self, source: Frame, tags: Iterable[int], target: Dataset) -> None:
-        for tag in tags:
+        for tag in map(BaseTag, tags):
+            holder = source.holder(tag)
+            if holder is None:
+                continue
             try:
-                if (element := source.element(tag)) is not None:
-                    element = copy.deepcopy(element) if element.VR == "SQ" else copy.copy(element)
+                stored = holder.get_item(tag)
+                key = (tag, stored.VR, stored.value) if isinstance(stored, RawDataElement) else (tag, id(holder))
+                if key not in self._checked and (element := source.element(tag)) is not None:
+                    element = copy.deepcopy(element) if element.VR == "SQ" else element
                     self._clean(element)
-                    target.add(element)
+                    self._checked[key] = element
+                target.add(copy.copy(self._checked[key]))
             except Exception:  # pydicom has no one exception for a value that it cannot read or write
                 self.malformed.add(datadict.keyword_for_tag(tag))
 
@@ -138,14 +151,14 @@ class Copier:
             if not all(math.isfinite(float(value)) for value in values if value != ""):
                 raise ValueError
         trial = DicomBytesIO()
-        trial.is_little_endian, trial.is_implicit_VR = True, False
+        trial.is_little_endian = True
+        trial.is_implicit_VR = False
         write_data_element(trial, element, self._character_set)
 
 
 def item(**attributes: Any) -> Dataset:
     dataset = Dataset()
-    for keyword, value in attributes.items():
-        setattr(dataset, keyword, value)
+    dataset.update(attributes)
     return dataset
 
 
@@ -156,3 +169,18 @@ def code(value: str, meaning: str, scheme: str = "DCM") -> list[Dataset]:
 def decimals(numbers: Iterable[float]) -> list[str]:
     """DICOM allows a decimal 16 characters."""
     return [f"{round(float(number), 9) + 0:.10g}" for number in numbers]
+
+
+def save(dataset: Dataset, path: Path, kind: str, syntax: str = uid.ExplicitVRLittleEndian) -> None:
+    """Write `dataset` as a new instance of the SOP class `kind`, with pydicom 2 or 3."""
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.MediaStorageSOPClassUID = dataset.SOPClassUID = uid.UID(kind)
+    dataset.file_meta.MediaStorageSOPInstanceUID = dataset.SOPInstanceUID = uid.generate_uid(None)
+    dataset.file_meta.TransferSyntaxUID = uid.UID(syntax)
+    encoded = io.BytesIO()  # pydicom would wrap a fault of the disk in a traceback of its own.
+    if pydicom.__version__.startswith("2."):
+        dataset.is_little_endian, dataset.is_implicit_VR = True, syntax == uid.ImplicitVRLittleEndian
+        dataset.save_as(encoded, write_like_original=False)
+    else:
+        dataset.save_as(encoded, enforce_file_format=True)
+    path.write_bytes(encoded.getbuffer())

@@ -1,22 +1,25 @@
-"""Assemble a series into a volume."""
+"""Decode the slices of a series, and assemble them into a volume."""
 
 from __future__ import annotations
 
 import math
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pydicom
+import SimpleITK as sitk
+from pydicom import Dataset, uid
 
 from ...errors import LsrError
-from ...volume.checks import check_memory, check_shape
 from ...volume.hounsfield import DARKEST_AIR_HU
-from ...volume.volume import StatedFields
+from ...volume.volume import StatedFields, check_memory, check_shape
 from ..folders import File, opened
-from ..provenance import GENERATED, StoredVolume, unsqueeze
-from .frames import Frame
-from .pixels import stored_values
-from .privacy import quietly
+from ..itk_files import unicode_paths
+from ..provenance import GENERATED, StoredVolume, decompress_map
+from .attributes import save
+from .frames import Frame, parsing, quietly
 from .series import SAME_PLACE_MM, choose_phase, choose_series, survey
 
 BRIGHT_PADDING_HU = 3000
@@ -24,6 +27,10 @@ DARK_PADDING_HU = -2048
 PARALLEL = 1e-3  # Direction cosines that differ by less are rounding: 0.06 degrees, or 0.5 mm across a slice.
 CROSSWISE_DEG = 45.0
 MAP_GROUP, MAP_CREATOR, MAP_ELEMENT = 0x0071, "LSR GENERATED MAP 1", 0x01
+PIXEL_KEYWORDS = (
+    *("SamplesPerPixel", "Rows", "Columns", "NumberOfFrames", "BitsAllocated", "BitsStored", "HighBit"),
+    *("PixelRepresentation", "PixelData"),
+)
 
 
 def read_series(paths: Sequence[Path], wanted: str | None, phase: int | None) -> StoredVolume:
@@ -32,13 +39,15 @@ def read_series(paths: Sequence[Path], wanted: str | None, phase: int | None) ->
     with opened(paths) as files, quietly():
         found = survey(files)
         series = choose_series(found, paths[0], wanted)
-        frames = choose_phase(parallel_slices(series.frames), phase)
+        parallel = parallel_slices(series.frames)
+        passed_over = len(parallel) < len(series.frames)
+        frames = choose_phase(parallel, phase)
         _check_slices(frames)
-        check_shape(shape := (len(frames), *frames[0].shape))
+        shape = len(frames), *frames[0].shape
+        check_shape(shape)
         check_memory(2 * math.prod(shape))
         order, affine, shifts = _geometry(frames)
         frames = [frames[index] for index in order]
-        across = [frame for frame in series.frames if _angle_deg(frame, frames[0]) > CROSSWISE_DEG]
         return StoredVolume(
             _voxels(frames),
             affine,
@@ -48,7 +57,7 @@ def read_series(paths: Sequence[Path], wanted: str | None, phase: int | None) ->
             files=tuple(dict.fromkeys([*paths, *(frame.file.on_disk for frame in series.frames)])),
             frames=tuple(frames),
             extended=any(GENERATED in str(frame.get("DerivationDescription")) for frame in frames),
-            notes=("A picture that lies across the slices of the series was passed over.",) if across else (),
+            notes=("A picture that lies across the slices of the series was passed over.",) if passed_over else (),
         )
 
 
@@ -58,7 +67,7 @@ def parallel_slices(frames: Sequence[Frame]) -> list[Frame]:
         if keyword := frame.lacks:
             which = "This series has" if all(other.lacks for other in frames) else f"The slice {frame.path} has"
             raise LsrError(f"{which} no valid {keyword}, so its place or size is unknown. Export the series again.")
-    axes = np.array([frame.numbers("ImageOrientationPatient") for frame in frames])
+    axes = np.array([frame.directions.ravel() for frame in frames])
     usual = int(abs(axes - np.median(axes, axis=0)).max(axis=1).argmin())
     parallel = abs(axes - axes[usual]).max(axis=1) < PARALLEL
     others = [frame for frame, keep in zip(frames, parallel, strict=True) if not keep]
@@ -108,12 +117,12 @@ def _generated(frames: Sequence[Frame], maps: Sequence[Frame]) -> np.ndarray | N
     for place, frame in enumerate(frames):
         try:
             packed = frame.header.get_private_item(MAP_GROUP, MAP_ELEMENT, MAP_CREATOR).value
-            shares = unsqueeze(packed, frame.shape)
+            shares = decompress_map(packed, frame.shape)
         except (KeyError, ValueError, TypeError):  # Another program may have resampled the slice, and kept the block.
             beside = old_maps.get(frame.path.parent / "generated" / frame.path.name)
             if not beside or beside.shape != frame.shape:
                 continue
-            shares = stored_values(beside.file)[0]
+            shares = _stored_values(beside.file)[0]
         if generated is None:
             generated = np.zeros((len(frames), *frame.shape), np.uint8)
         generated[place] = shares
@@ -142,9 +151,9 @@ def _fields(frame: Frame) -> StatedFields:
 def _geometry(frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """The slices' order, the affine from the first to the last, and how far each slice lies from it."""
     first = frames[0]
-    right, down = first.numbers("ImageOrientationPatient").reshape(2, 3)
+    right, down = first.directions
     normal = first.normal
-    positions = np.array([frame.numbers("ImagePositionPatient") for frame in frames])
+    positions = np.array([frame.position for frame in frames])
     order = np.argsort(positions @ normal)
     positions = positions[order]
     step = normal * (abs(first.number("SliceThickness", 1)) or 1)
@@ -168,19 +177,19 @@ def _voxels(frames: Sequence[Frame]) -> np.ndarray:
     for place, frame in enumerate(frames):
         by_file.setdefault(frame.file, []).append((place, frame))
     for file, entries in by_file.items():
-        stored = stored_values(file)
+        stored = _stored_values(file)
         for place, frame in entries:
             slope, intercept = frame.rescale
             values = stored[frame.index] * np.float32(slope) + np.float32(intercept)
-            if (padding := _padding(frame, stored[frame.index], values)) is not None:
+            padding = _padding(frame, stored[frame.index], values)
+            if padding is not None:
                 darkest = float(values[padding].min())
                 fill = fill or (darkest if darkest < DARKEST_AIR_HU else DARK_PADDING_HU)
                 values[padding] = fill
-            for dtype in (voxels.dtype, np.int32, np.float32):
-                if (values.astype(dtype) == values).all() or dtype is np.float32:
-                    voxels = voxels.astype(dtype, copy=False)
-                    break
             voxels[place] = values
+            if voxels.dtype.kind == "i" and not np.array_equal(voxels[place], values):
+                voxels = voxels.astype(np.int32 if np.array_equal(values.astype(np.int32), values) else np.float32)
+                voxels[place] = values
     return voxels
 
 
@@ -198,3 +207,40 @@ def _padding(frame: Frame, stored: np.ndarray, values: np.ndarray) -> np.ndarray
     low, high = np.sort(ends.view(np.int16) if stored.dtype.kind == "i" else ends)
     padding = (stored >= low) & (stored <= high) & ((values < DARKEST_AIR_HU) | (values > BRIGHT_PADDING_HU))
     return padding if padding[:: len(padding) - 1 or 1, [0, -1]].any() else None
+
+
+def _stored_values(file: File) -> np.ndarray:
+    """`[frame, row, column]`, before any rescale."""
+    with parsing(file.path):
+        with file.open() as content:
+            dataset = pydicom.dcmread(content, force=True)  # type: ignore[arg-type]
+        syntax = dataset.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian).value
+        by_gdcm = syntax.is_compressed and syntax != uid.RLELossless
+        values = _decode_with_gdcm(dataset, file.path) if by_gdcm else dataset.pixel_array
+        values = values.reshape(int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
+        spare = values.dtype.itemsize * 8 - dataset.BitsStored  # Those bits may hold overlays, or lack the sign.
+        return (values << spare) >> spare if spare else values
+
+
+def _decode_with_gdcm(dataset: Dataset, path: Path) -> np.ndarray:
+    """GDCM reads only files, and rescales all frames alike. So it gets a copy with the pixels and nothing else."""
+    bare = Dataset()
+    for keyword in PIXEL_KEYWORDS:
+        if keyword in dataset or keyword != "NumberOfFrames":
+            bare[keyword] = dataset[keyword]
+    bare.PhotometricInterpretation = "MONOCHROME2"
+    syntax = dataset.file_meta.TransferSyntaxUID
+    try:
+        with tempfile.TemporaryDirectory() as folder, unicode_paths():
+            copy = Path(folder, "pixels.dcm")
+            save(bare, copy, uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage, syntax)
+            return sitk.GetArrayFromImage(sitk.ReadImage(str(copy), imageIO="GDCMImageIO"))
+    except OSError as error:
+        raise LsrError(
+            "The temporary folder is full or cannot be written, and compressed DICOM is decoded there. "
+            "Make room in it, or name another in the variable TMPDIR."
+        ) from error
+    except RuntimeError as error:
+        raise LsrError(
+            f"Cannot decode {path} ({syntax.name}). Export the series again, without compression."
+        ) from error

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,7 @@ from pydicom import Dataset, uid
 
 from ...errors import LsrError, PhaseChoiceError, SeriesChoiceError
 from ..folders import File
-from .frames import CT_CLASSES, Frame, frames_of
-from .privacy import masked, quietly
+from .frames import CT_CLASSES, Frame, frames_of, incomplete, masked, quietly
 
 PREAMBLE_BYTES = 132
 BARE_STARTS = (b"\x08\x00\x00\x00", b"\x08\x00\x05\x00", b"\x08\x00\x08\x00", b"\x02\x00\x00\x00")
@@ -83,48 +83,48 @@ class Survey:
     maps: list[Frame] = field(default_factory=list)
 
 
+@quietly()
 def survey(files: Iterable[File]) -> Survey:
     """Sort files into series by their headers. A second copy of an image counts once."""
-    found, by_uid = Survey(), dict[str, Series]()
-    seen, damaged, foreign = set(), [], []
-    with quietly():
-        for file in files:
-            try:
-                if (header := _read_header(file)) is None:
-                    foreign.append(file.path)
-                    continue
-                frames = [frame for frame in frames_of(file, header) if not frame.is_picture]
-            except (LsrError, MemoryError):
-                raise
-            except Exception:  # pydicom has no one exception for a header that it cannot parse
-                damaged.append(file.path)
-                continue
-            if not frames:
-                continue
-            first = frames[0]
-            series_uid = str(first.get("SeriesInstanceUID", file.path.parent))
-            modality = first.get("Modality", "CT" if first.get("SOPClassUID") in CT_CLASSES else "unlabelled")
-            identity = series_uid, str(first.get("SOPInstanceUID", file.path)), *first.numbers("ImagePositionPatient")
-            if modality != "CT":
-                found.modalities.add(str(modality))
-            elif MAP_SERIES_TYPE in first.image_type:
-                found.maps += frames
-            elif identity not in seen:
-                seen.add(identity)
-                by_uid.setdefault(series_uid, Series(series_uid, [])).frames += frames
-        # Some scanners store a protocol page as a CT image, in a series of its own.
-        scans = [series for series in by_uid.values() if len(series.frames) > 2 or not _is_page(series)]
-        found.series = scans or list(by_uid.values())
-        numbers = Counter(series.number for series in found.series)
-        for series in found.series:
-            series.key = series.number if series.number.isdigit() and numbers[series.number] == 1 else series.uid
-            patterns = {_pattern(frame.path) for frame in series.frames}
-            folders = {folder for folder, _ in patterns}
-            series.damaged = [path for path in damaged if path.parent in folders]
-            series.damaged += [path for path in foreign if _pattern(path) in patterns]
-    placed = {path for series in found.series for path in series.damaged}
+    found = Survey()
+    by_uid: dict[str, Series] = {}
+    seen = set()
+    not_dicom = []
+    for file in files:
+        try:
+            header = _read_header(file)
+            frames = [] if header is None else [frame for frame in frames_of(file, header) if not frame.is_picture]
+        except (LsrError, MemoryError):
+            raise
+        except Exception:  # pydicom has no one exception for a header that it cannot parse
+            found.damaged.append(file.path)
+            continue
+        if header is None:
+            not_dicom.append(file.path)
+        if not frames:
+            continue
+        first = frames[0]
+        series_uid = str(first.get("SeriesInstanceUID", file.path.parent))
+        modality = first.get("Modality", "CT" if first.get("SOPClassUID") in CT_CLASSES else "unlabelled")
+        identity = series_uid, str(first.get("SOPInstanceUID", file.path)), *first.position
+        if modality != "CT":
+            found.modalities.add(str(modality))
+        elif MAP_SERIES_TYPE in first.image_type:
+            found.maps += frames
+        elif identity not in seen:
+            seen.add(identity)
+            by_uid.setdefault(series_uid, Series(series_uid, [])).frames += frames
+
+    found.series = [series for series in by_uid.values() if not _is_page(series)] or list(by_uid.values())
+    numbers = Counter(series.number for series in found.series)
+    for series in found.series:
+        series.key = series.number if series.number.isdigit() and numbers[series.number] == 1 else series.uid
+        patterns = {_pattern(frame.path) for frame in series.frames}
+        folders = {folder for folder, _ in patterns}
+        series.damaged = [path for path in found.damaged if path.parent in folders]
+        series.damaged += [path for path in not_dicom if _pattern(path) in patterns]
     found.series.sort(key=lambda series: (len(series.key), series.key))
-    found.damaged = [path for path in damaged if path not in placed]
+    found.damaged = [path for path in found.damaged if not any(path in series.damaged for series in found.series)]
     return found
 
 
@@ -162,7 +162,7 @@ def choose_phase(frames: Sequence[Frame], wanted: int | None) -> list[Frame]:
 
 def split_phases(frames: Sequence[Frame]) -> list[tuple[str, list[Frame]]]:
     """Parallel slices in groups that visit no position twice, each with the words that tell it from the others."""
-    heights = np.array([frame.numbers("ImagePositionPatient") for frame in frames]) @ frames[0].normal
+    heights = np.array([frame.position for frame in frames]) @ frames[0].normal
     levels = np.sort(heights)
     levels = levels[np.diff(levels, prepend=-np.inf) >= SAME_PLACE_MM]
     places = (np.searchsorted(levels, heights, "right") - 1).tolist()
@@ -183,20 +183,17 @@ def split_phases(frames: Sequence[Frame]) -> list[tuple[str, list[Frame]]]:
     for keyword, words in PHASE_KEYWORDS.items():
         if groups := split_by([_label(frame, keyword) for frame in frames]):
             return [(words.format(_shown(groups[label][0], keyword)), groups[label]) for label in sorted(groups)]
-    for clock in CLOCKS if set(visits.values()) == {count} else ():
-        times = [tuple(_label(frame, keyword) for keyword in clock) for frame in frames]
-        ordered = sorted(set(zip(places, times, strict=True)))
-        turns = {visit: number % count for number, visit in enumerate(ordered)}
-        if len(turns) == len(frames) and (groups := split_by([turns[v] for v in zip(places, times, strict=True)])):
+    for clock in CLOCKS:
+        stamps = [(place, [_label(frame, key) for key in clock]) for place, frame in zip(places, frames, strict=True)]
+        order = sorted(range(len(frames)), key=stamps.__getitem__)
+        distinct = all(stamps[first] != stamps[second] for first, second in pairwise(order))
+        turns = (np.argsort(order) % count).tolist()  # the first visit to each place, the second, and so on
+        if distinct and set(visits.values()) == {count} and (groups := split_by(turns)):
             return [(f"pass {turn + 1}", groups[turn]) for turn in range(count)]
     raise LsrError(
         f"{len(frames) - len(visits)} of the {len(frames)} slices repeat another's position, and their headers do not "
         "sort them into phases. Put one stack of slices in a folder of its own."
     )
-
-
-def incomplete(path: Path) -> LsrError:
-    return LsrError(f"The DICOM file {path} is incomplete or damaged. Copy it again.")
 
 
 def _label(frame: Frame, keyword: str) -> tuple[float, str]:
@@ -206,6 +203,7 @@ def _label(frame: Frame, keyword: str) -> tuple[float, str]:
 
 
 def _shown(frame: Frame, keyword: str) -> str:
+    """An attribute's value, fit for a message."""
     if keyword == "SeriesDescription":
         return masked(str(frame.get(keyword, "")), frame)
     number, text = _label(frame, keyword)
@@ -213,12 +211,14 @@ def _shown(frame: Frame, keyword: str) -> str:
 
 
 def _listed(key: str, words: str, frames: Sequence[Frame]) -> str:
+    """Such as `2 (Thorax, 140 slices)`."""
     facts = [words, f"{len(frames)} slice{'s' * (len(frames) != 1)}"]
     return f"{key} ({', '.join(filter(None, facts))})"
 
 
 def _is_page(series: Series) -> bool:
-    return all(frame.lacks for frame in series.frames)
+    """Some scanners store a protocol page as a CT image, in a series of its own."""
+    return len(series.frames) <= 2 and all(frame.lacks for frame in series.frames)
 
 
 def _read_header(file: File) -> Dataset | None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,12 @@ from pydicom import Dataset, uid
 
 from ...errors import LsrError
 from ...record import Record, Result
-from ...volume.hounsfield import DARKEST_AIR_HU
-from ...volume.scale import find_fill
-from ...volume.volume import Volume
-from ..atomic import PathLike, atomic_path
+from ...volume.hounsfield import Scale
+from ...volume.volume import WHOLLY_GENERATED, Volume
 from ..outputs import SLICE_NAME, SOFTWARE_NAME, STRUCTURES_NAME
-from ..provenance import WHOLLY_GENERATED, StoredVolume, generated_statement, squeeze
-from .attributes import Copier, code, decimals, item
-from .frames import HU_TYPES, Frame
-from .pixels import save
-from .privacy import quietly
+from ..provenance import StoredVolume, compress_map, generated_statement
+from .attributes import Copier, code, decimals, item, save
+from .frames import HU_TYPES, Frame, quietly
 from .read import MAP_CREATOR, MAP_ELEMENT, MAP_GROUP
 from .structures import structure_set
 
@@ -32,50 +29,57 @@ LOSSY_SYNTAXES = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLos
 SERIES_OFFSET, STRUCTURES_OFFSET = 1000, 2000  # from the source's series number
 
 
-def write_series(result: Result, source: StoredVolume, folder: PathLike) -> list[str]:
-    """Write the corrected series and its structure set. Returns notes for the user.
+@quietly()
+def write_series(result: Result, source: StoredVolume, folder: Path) -> list[str]:
+    """Write the corrected series and its structure set into a new folder. Returns notes for the user.
 
     Args:
         result: A correction of `source`. Its slices may be in either order.
         source: Gives the patient, the study and the acquisition.
-        folder: Appears complete or not at all.
     """
-    volume, record = result.volume, result.record
-    with quietly(), atomic_path(folder) as partial:
-        partial.mkdir()
-        frames, positions = _match_slices(volume, source.frames)
-        copier = Copier(frames[0])
-        study = _new_objects(copier.study(frames[0]))
-        number = abs(int(frames[0].number("SeriesNumber", 0))) % 10**9
-        series = _series(frames[0], record, generated_statement(result, source))
-        series.SeriesNumber = number + SERIES_OFFSET
-        axes = volume.affine[:3, :2] / volume.spacing[:2]
-        series.ImageOrientationPatient = decimals(axes.T.ravel())
-        series.PixelSpacing = decimals(volume.spacing[1::-1])
-        padding = find_fill(volume.voxels, below=DARKEST_AIR_HU)
-        extended = volume.voxels.shape[1:] != frames[0].shape or (
-            record.settings.truncation and result.generated.voxels.max() >= WHOLLY_GENERATED
-        )
-        images = []
-        for index, (frame, position) in enumerate(zip(frames, positions, strict=True)):
-            image = copier.image(frame)
-            image.update(study)
-            image.update(series)
-            image.InstanceNumber = index + 1
-            image.ImagePositionPatient = decimals(position)
-            _describe(image, frame, record)
-            if extended:
-                _widen_field(image, volume)
-            _add_pixels(image, volume.voxels[index], frame, padding)
-            if (generated := result.generated.voxels[index]).any():
-                image.private_block(MAP_GROUP, MAP_CREATOR, create=True).add_new(MAP_ELEMENT, "OB", squeeze(generated))
-            save(image, partial / SLICE_NAME.format(index + 1), uid.CTImageStorage)
-            images.append(image.SOPInstanceUID)
-        if structures := structure_set(result, positions, study, series.SeriesInstanceUID, images):
-            structures.SeriesNumber = number + STRUCTURES_OFFSET
-            (partial / STRUCTURES_NAME).parent.mkdir()
-            # Only the implicit syntax has room for a long contour, and every planning system reads it.
-            save(structures, partial / STRUCTURES_NAME, uid.RTStructureSetStorage, uid.ImplicitVRLittleEndian)
+    volume = result.volume
+    settings = result.record.settings
+    scale = Scale.unchecked(volume.voxels, settings.air, settings.water)
+    frames, positions = _match_slices(volume, source.frames)
+    copier = Copier(frames[0])
+    study = _new_objects(copier.study(frames[0]))
+    number = abs(int(frames[0].number("SeriesNumber", 0))) % 10**9
+    series = _series(frames[0], result.record, generated_statement(result, source))
+    series.SeriesNumber = number + SERIES_OFFSET
+    series.ImageOrientationPatient = decimals((volume.affine[:3, :2] / volume.spacing[:2]).T.ravel())
+    series.PixelSpacing = decimals(volume.spacing[1::-1])
+    software = item(
+        PurposeOfReferenceCodeSequence=code("109102", "Processing Equipment"),
+        Manufacturer="LSR",
+        ManufacturerModelName=SOFTWARE_NAME,
+        SoftwareVersions=result.record.engine_version,
+    )
+    resized = volume.voxels.shape[1:] != frames[0].shape
+    extended = resized or (settings.truncation and result.generated.voxels.max() >= WHOLLY_GENERATED)
+
+    folder.mkdir()
+    images = []
+    for index, (frame, position) in enumerate(zip(frames, positions, strict=True)):
+        image = copier.image(frame)
+        image.update(study)
+        image.update(series)
+        image.InstanceNumber = index + 1
+        image.ImagePositionPatient = decimals(position)
+        image.ContributingEquipmentSequence = [*image.get("ContributingEquipmentSequence", ()), software]
+        _describe(image, frame, scale)
+        if extended:
+            _widen_field(image, volume)
+        _add_pixels(image, volume.voxels[index], frame, scale.padding)
+        generated = result.generated.voxels[index]
+        if generated.any():
+            image.private_block(MAP_GROUP, MAP_CREATOR, create=True).add_new(MAP_ELEMENT, "OB", compress_map(generated))
+        save(image, folder / SLICE_NAME.format(index + 1), uid.CTImageStorage)
+        images.append(image.SOPInstanceUID)
+    if structures := structure_set(result, scale, positions, study, series.SeriesInstanceUID, images):
+        structures.SeriesNumber = number + STRUCTURES_OFFSET
+        (folder / STRUCTURES_NAME).parent.mkdir()
+        # Only the implicit syntax has room for a long contour, and every planning system reads it.
+        save(structures, folder / STRUCTURES_NAME, uid.RTStructureSetStorage, uid.ImplicitVRLittleEndian)
     malformed = ", ".join(sorted(copier.malformed))
     return [f"The new series leaves out what is malformed in its source: {malformed}."] if malformed else []
 
@@ -86,7 +90,7 @@ def _match_slices(volume: Volume, frames: Sequence[Frame]) -> tuple[Sequence[Fra
     normal = frames[0].normal
     if volume.affine[:3, 2] @ normal < 0:
         frames = frames[::-1]
-    positions = np.array([frame.numbers("ImagePositionPatient") for frame in frames])
+    positions = np.array([frame.position for frame in frames])
     shifts = ends - positions[[0, -1]]
     tolerance_mm = volume.spacing.min() / 2
     coplanar = abs(normal @ volume.affine[:3, :2] / volume.spacing[:2]).max() < 0.01
@@ -144,30 +148,23 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else " ".join(map(str, value))
 
 
-def _describe(image: Dataset, source: Frame, record: Record) -> None:
+def _describe(image: Dataset, source: Frame, scale: Scale) -> None:
     """Mark a slice as derived from its source, and keep what the source says of its kind."""
     kinds = source.image_type[2:]
     if source.groups:  # An enhanced file's third and fourth values come from other lists.
         kinds = ["AXIAL", *kinds[2:]]
     image.ImageType = ["DERIVED", "SECONDARY", *(kinds or ["AXIAL"])]
     image.ContentDate, image.ContentTime = image.SeriesDate, image.SeriesTime
-    if record.settings.air is not None and (record.settings.air, record.settings.water) != (-1000, 0):
+    if not scale.is_hu:
         image.RescaleType = "US"
     elif not image.get("RescaleType"):
         image.RescaleType = "HU"
     if not (image.get("WindowCenter") is not None and image.get("WindowWidth")):
         image.WindowCenter, image.WindowWidth = 40, 400
     if image.get("SliceLocation") is None:
-        image.SliceLocation = decimals([source.numbers("ImagePositionPatient") @ source.normal])
+        image.SliceLocation = decimals([source.position @ source.normal])
     if source.header.file_meta.get("TransferSyntaxUID") in LOSSY_SYNTAXES:
         image.LossyImageCompression = "01"
-    software = item(
-        PurposeOfReferenceCodeSequence=code("109102", "Processing Equipment"),
-        Manufacturer="LSR",
-        ManufacturerModelName=SOFTWARE_NAME,
-        SoftwareVersions=record.engine_version,
-    )
-    image.ContributingEquipmentSequence = [*image.get("ContributingEquipmentSequence", ()), software]
     if source.get("SOPClassUID") and source.get("SOPInstanceUID"):
         reference = item(
             ReferencedSOPClassUID=source.get("SOPClassUID"),
@@ -198,9 +195,8 @@ def _add_pixels(image: Dataset, values: np.ndarray, source: Frame, padding: floa
     integer = "SS" if signed else "US"
 
     def stored(grey: Any) -> np.ndarray:
-        return np.asarray(
-            grey if plain else np.rint((grey - intercept) / slope).clip(limits.min, limits.max), limits.dtype
-        )
+        steps = grey if plain else np.rint((grey - intercept) / slope).clip(limits.min, limits.max)
+        return np.asarray(steps, limits.dtype)
 
     image.Rows, image.Columns = values.shape
     image.PixelRepresentation = int(signed)

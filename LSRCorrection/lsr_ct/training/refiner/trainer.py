@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from ...errors import LsrError
-from ...io.atomic import atomic_path
+from ...io.outputs import atomic_path
 from ...metal.refiner import Refiner, save_refiner
 from ...pipelines.run import Run
 from ...record import Progress, Record, silent

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lsr_ct.errors import LsrError
 from lsr_ct.io.read import read_volume
-from lsr_ct.volume.hounsfield import why_not_hu
-from lsr_ct.volume.scale import Scale
+from lsr_ct.volume.hounsfield import Scale, why_not_hu
 
 HU = body(size=96)
 OUTSIDE = outside_field(96)

@@ -10,7 +10,7 @@ import pytest
 import SimpleITK as sitk
 from file_samples import PATIENT_ID, body, item, outside_field, slices_of, store, write_enhanced, write_slices
 from lsr_ct.errors import LsrError, PhaseChoiceError
-from lsr_ct.io.dicom.privacy import masked
+from lsr_ct.io.dicom.frames import masked
 from lsr_ct.io.read import read_volume
 from lsr_ct.settings import Settings
 from lsr_ct.volume.stack import Stack
@@ -19,7 +19,7 @@ from pydicom import uid
 
 HU = body(metal=True)
 AFFINE = np.array([[8, 0, 0, -188], [0, 6, 0, -141], [0, 0, 3, -50], [0, 0, 0, 1]])
-REAL = Path(__file__).parents[3] / "shared/ct/real/spine-hardware-dicom"
+REAL = Path(__file__).parents[4] / "shared/ct/real/spine-hardware-dicom"
 
 
 def assert_clean(path, series=None, hu=HU, phase=None):

@@ -12,7 +12,7 @@ from lsr_ct import LsrError, Record, Result, Settings, Volume, read, write
 from lsr_ct.cli.main import main
 from lsr_ct.errors import StructureChoiceError
 from lsr_ct.io.dicom.contours import enclosed, outlines
-from lsr_ct.io.mask import read_mask
+from lsr_ct.io.read import read_mask
 from lsr_ct.volume.volume import COPIED
 from matplotlib.path import Path as Polygon
 

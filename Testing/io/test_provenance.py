@@ -1,5 +1,6 @@
 """Generated anatomy stays marked, in every format and through later runs."""
 
+import dataclasses
 import itertools
 import shutil
 from pathlib import Path
@@ -10,10 +11,11 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 from file_samples import body, outside_field, slices_of, write_slices
-from lsr_ct import LsrError, Record, Result, Settings, Volume, read, write
+from lsr_ct import LsrError, Rays, Record, Result, ScanGeometry, Settings, Volume, correct_sinogram, read, write
 from lsr_ct.cli.main import main
 from lsr_ct.io.provenance import GENERATED
 from lsr_ct.io.write import write_volume
+from lsr_ct.record import SliceRecord
 from lsr_ct.volume.volume import COPIED
 
 SHARES = np.broadcast_to(100 * outside_field(), (4, 48, 48)).astype(np.uint8)
@@ -59,6 +61,22 @@ def test_a_scan_that_was_never_extended_is_not_called_so(name):
     assert not read(name).extended and read(name).generated is None
 
 
+def test_removing_cupping_alone_is_not_called_generating():
+    scan = read("in")
+    record = Record(settings=Settings(truncation=True), slices=[SliceRecord(index=1, task="truncation", method="lsr")])
+    nothing = Volume(np.zeros_like(SHARES), scan.affine)
+    write(Result(volume=dataclasses.replace(scan, generated=nothing.voxels), generated=nothing, record=record), "a.mha")
+    assert not read("a.mha").extended
+
+
+def test_a_completed_sinogram_is_called_so():
+    offsets = (np.arange(32) - 15.5) * 6
+    cut = np.tile(0.04 * np.sqrt(130**2 - offsets**2), (1, 90, 1)).astype("f4")
+    settings = Settings(truncation=True, method="water-cylinder", fov_mm=320)
+    write(correct_sinogram(cut, ScanGeometry(Rays.parallel(90, 32, 6.0), 2.0, 0.02), settings, size=40), "a.mha")
+    assert read("a.mha").extended
+
+
 def test_the_map_follows_a_volume_that_another_program_has_changed():
     extend("a.nii")
     image = nibabel.load("a.nii")
@@ -95,7 +113,7 @@ def test_the_sentence_outlives_the_removal_of_private_attributes():
 
 
 def test_an_export_of_version_1_gives_its_map_and_can_be_replaced():
-    shutil.copytree(Path(__file__).parent / "version_1/extended", "old")
+    shutil.copytree(Path(__file__).parents[1] / "version_1/extended", "old")
     old = read("old")
     assert old.extended
     np.testing.assert_array_equal(

@@ -8,16 +8,11 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from file_samples import body, volume_file
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from lsr_ct.errors import LsrError
 from lsr_ct.io.itk_files import unicode_paths
-from lsr_ct.io.mask import read_mask
-from lsr_ct.io.read import read_volume
+from lsr_ct.io.read import read_mask, read_volume
 from lsr_ct.io.write import write_volume
-from lsr_ct.volume.checks import check_shape
-from lsr_ct.volume.spacing import even_slices
-from lsr_ct.volume.volume import Volume
+from lsr_ct.volume.volume import Volume, check_shape
 from PIL import Image
 
 OBLIQUE = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, -3, 30], [0, 0, 0, 1]])
@@ -83,29 +78,6 @@ def test_size_is_refused_from_the_header(tmp_path):
     with pytest.raises(LsrError, match=r"9000 x 9000 x 9000 voxels; the limits"):
         read_volume(tmp_path / "a.nrrd")
     check_shape((5000, 2048, 2048))
-
-
-def uneven(gaps):
-    heights = np.cumsum([0, *gaps])
-    even = np.linspace(0, heights[-1], len(heights))
-    voxels = np.arange(len(heights))[:, None, None] + np.zeros((2, 2), int)
-    return Volume(voxels, np.diag([1, 1, even[1], 1]), np.outer(heights - even, (0, 0, 1))), heights
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.lists(st.floats(0.6, 10), min_size=1, max_size=30))
-def test_every_uneven_slice_lands_within_half_a_step_of_its_place(gaps):
-    volume, heights = uneven([gap * 0.999 for gap in gaps])
-    even, _ = even_slices(volume)
-    step = even.spacing[2]
-    assert even.slice_shifts is None
-    for index, height in enumerate(heights):
-        assert abs(np.flatnonzero(even.voxels[:, 0, 0] == index) * step - height).min() <= 0.502 * step
-
-
-def test_a_long_gap_is_not_filled_with_copies():
-    with pytest.raises(LsrError, match="only DICOM"):
-        even_slices(uneven([2, 2, 80, 2, 2])[0])
 
 
 def test_a_mask_is_placed_by_its_geometry(tmp_path):
@@ -227,6 +199,26 @@ def test_a_flipped_bit_in_compressed_voxels_is_never_read(tmp_path, name, data):
         (tmp_path / data).write_bytes(whole[:place] + bytes([whole[place] ^ 16]) + whole[place + 1 :])
         with pytest.raises(LsrError, match="damaged"):
             read_volume(tmp_path / name)
+
+
+@pytest.mark.parametrize(("endian", "skipped"), [("little", 0), ("big", 0), ("little", 6)])
+def test_compressed_voxels_in_any_layout(tmp_path, endian, skipped):
+    header = "NRRD0004\ntype: short\ndimension: 3\nsizes: 48 48 4\nspace: RAS\nspace origin: (1,2,3)\n"
+    header += f"space directions: (0,2,0) (-1,0,0) (0,0,-3)\nendian: {endian}\nencoding: gzip\nbyte skip: {skipped}\n\n"
+    content = bytes(skipped) + body().astype(np.dtype("i2").newbyteorder(endian)).tobytes()
+    (path := tmp_path / "a.nrrd").write_bytes(header.encode() + gzip.compress(content))
+    volume = read_volume(path)
+    np.testing.assert_array_equal(volume.voxels, body())
+    np.testing.assert_array_equal(volume.affine, Volume.from_image(sitk.ReadImage(str(path))).affine)
+    assert volume.voxels.flags.writeable
+
+
+def test_a_mask_whose_axes_coincide_is_refused(tmp_path):
+    image = nibabel.Nifti1Image(np.ones((8, 8, 4), np.uint8), None)
+    image.set_sform([[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]], 1)
+    image.to_filename(tmp_path / "mask.nii")
+    with pytest.raises(LsrError, match="axes coincide"):
+        read_mask(tmp_path / "mask.nii", Volume(body(), OBLIQUE))
 
 
 @pytest.mark.parametrize("pointer", ["s%02d.raw 1 4 1", "LIST\ns01.raw\ns02.raw\ns03.raw\ns04.raw"])

@@ -16,12 +16,8 @@ from lsr_ct.cli.main import main
 from lsr_ct.cohort import batch, workers
 from lsr_ct.cohort.job import Outcome
 from lsr_ct.cohort.summary import write_summary
-from lsr_ct.io.atomic import PARTIAL_PREFIX
-from lsr_ct.io.pictures import before_and_after
+from lsr_ct.io.outputs import PARTIAL_PREFIX
 from lsr_ct.io.read import read_volume
-from lsr_ct.record import Record, Result
-from lsr_ct.settings import Settings
-from lsr_ct.volume.volume import Volume
 from PIL import Image
 
 QUICK = "batch metal in out --method linear --threshold 2000 --device cpu"
@@ -29,7 +25,7 @@ QUICK = "batch metal in out --method linear --threshold 2000 --device cpu"
 STALL = """
 import os, pathlib, time
 from lsr_ct.io import pictures
-pictures.write_sheet = lambda *_: (pathlib.Path("stalled").touch(), time.sleep(120))
+pictures.sheet = lambda *_: (pathlib.Path("stalled").touch(), time.sleep(120))
 """
 
 
@@ -193,7 +189,7 @@ def test_a_second_batch_is_kept_out(folder, monkeypatch, capsys):
 
 def test_results_of_version_1_are_skipped_and_replaced(folder, in_process, monkeypatch, capsys):
     shutil.rmtree("in")
-    shutil.copytree(Path(__file__).parent / "version_1", folder, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "version_1", folder, dirs_exist_ok=True)
     for path in folder.rglob("*"):
         os.utime(path, (1_700_000_000, 1_700_000_000))
     monkeypatch.setattr("lsr_ct.cohort.job.VERSION", "0.1.0")
@@ -274,15 +270,3 @@ def test_names_stay_text_in_a_spreadsheet(folder):
     names = ["=1+1", "-2", "@a", " +x", 'a;=cmd|"x"', 'b,"c"\nd', "007"]
     write_summary(dict.fromkeys(names, Outcome("failed")), folder / "out/summary.csv")
     assert list(table()) == ["'=1+1", "'-2", "'@a", "' +x", 'a;\'=cmd|"x"', 'b,"c"\nd', "007"]
-
-
-def test_the_sheet_puts_the_scan_where_it_lies_in_an_extended_field():
-    scan = Volume(body()[:, ::-1], np.diag([2.0, -2, 3, 1]))
-    affine = scan.affine.copy()
-    affine[:, 3] = affine @ (-7, -2, 0, 1)
-    wider = Volume(np.pad(scan.voxels, [(0, 0), (2, 5), (7, 1)], constant_values=-1000), affine)
-    (before, *_, difference), _ = before_and_after(
-        scan, Result(volume=wider, generated=wider, record=Record(settings=Settings()))
-    )
-    np.testing.assert_array_equal(before.values[5:-2, 7:-1], body()[2])
-    assert not difference.values.any()

@@ -20,8 +20,8 @@ from file_samples import (
     write_enhanced,
     write_slices,
 )
+from lsr_ct import write as write_result
 from lsr_ct.errors import LsrError
-from lsr_ct.io.dicom.write import write_series
 from lsr_ct.io.read import read_volume
 from lsr_ct.record import Record, Result, SliceRecord
 from lsr_ct.settings import Settings
@@ -56,15 +56,18 @@ def derive(source, folder, margin=0):
     )
     settings = Settings(metal=True, truncation=margin > 0)
     record = Record(settings=settings, slices=[SliceRecord(index=1, task="metal", method="lsr")])
-    record.notes += write_series(Result(volume=volume, generated=generated, record=record), scan, folder)
+    write_result(Result(volume=volume, generated=generated, record=record), folder, source=scan)
     return record, scan, volume, [pydicom.dcmread(path) for path in sorted(folder.glob("*.dcm"))]
 
 
 def test_the_series_is_derived_from_its_source(tmp_path):
     slices = signed_slices()
+    for current, dataset in zip((100, 90, 100, 90), slices, strict=True):
+        dataset.XRayTubeCurrent = current
     slices[0].add_new(0x00091001, "LO", "private")
     _, scan, _, written = derive(write_slices(slices, tmp_path / "in"), tmp_path / "out")
     assert len({image.SeriesInstanceUID for image in written} - {slices[0].SeriesInstanceUID}) == 1
+    assert [image.XRayTubeCurrent for image in written] == [100, 90, 100, 90]
     assert len({image.SOPInstanceUID for image in written + slices}) == 8
     for image, frame, hu in zip(written, scan.frames, HU, strict=True):
         assert (image.PatientName, image.PatientID) == (PATIENT_NAME, PATIENT_ID)
@@ -224,7 +227,7 @@ def test_a_result_is_matched_to_its_source_by_position(tmp_path):
     def write(voxels, affine):
         blank = Volume(np.zeros(voxels.shape, np.uint8), affine)
         result = Result(volume=Volume(voxels, affine), generated=blank, record=Record(settings=Settings(metal=True)))
-        write_series(result, scan, tmp_path / "out")
+        write_result(result, tmp_path / "out", source=scan, force=True)
 
     write(scan.voxels[::-1], scan.affine @ [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, -1, 3], [0, 0, 0, 1]])
     np.testing.assert_array_equal(read_volume(tmp_path / "out").voxels, HU)

@@ -4,15 +4,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 from file_samples import PATIENT_ID, body, outside_field, slices_of, volume_file, write_slices
-from lsr_ct import correction
-from lsr_ct.cli import bar
 from lsr_ct.cli.main import build_parser, main
-from lsr_ct.cli.options import settings_from
+from lsr_ct.cli.options import progress_bar, settings_from
 from lsr_ct.io.read import read_volume
+from lsr_ct.pipelines import volume as correction
 from lsr_ct.record import VERSION, Record
 from lsr_ct.settings import Settings
 
@@ -199,6 +199,18 @@ def test_refusals_take_one_line_come_before_the_work_and_change_nothing(folder, 
     assert cause in said and contents(folder) == before
 
 
+@pytest.mark.parametrize(("output", "saved"), [("out", "out/plan.dcm"), ("out.nrrd", "out.nrrd")])
+def test_what_is_saved_at_the_output_during_the_work_is_kept(folder, monkeypatch, output, saved):
+    def save_meanwhile(*arguments, correct=correction.correct, **options):
+        (folder / saved).parent.mkdir(exist_ok=True)
+        (folder / saved).write_text("mine")
+        return correct(*arguments, **options)
+
+    monkeypatch.setattr(correction, "correct", save_meanwhile)
+    assert lsr(f"metal dicom {output} --slices 0") == 1
+    assert (folder / saved).read_text() == "mine"
+
+
 @pytest.mark.parametrize(
     ("error", "advice"),
     [
@@ -222,7 +234,7 @@ def test_lack_of_memory_takes_one_line(monkeypatch, capsys, error, advice):
 def test_a_signal_while_writing_leaves_the_old_output(folder, number):
     volume_file("out.nrrd", body(seed=1))
     before = contents(folder)
-    line = [sys.executable, "-c", STOP_WHILE_WRITING, *f"metal in.nrrd out.nrrd --force {QUICK} {number:d}".split()]
+    line = [sys.executable, "-c", STOP_WHILE_WRITING, *f"metal in.nrrd out.nrrd --force --slices 0 {number:d}".split()]
     done = subprocess.run(
         line, capture_output=True, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     )
@@ -232,8 +244,8 @@ def test_a_signal_while_writing_leaves_the_old_output(folder, number):
 
 def test_a_terminal_sees_the_time_left(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr(bar, "REDRAW_SECONDS", 0)
-    with bar.progress_bar("metal") as progress:
+    with progress_bar("metal") as progress:
         progress(0, 4)
+        time.sleep(0.11)  # tqdm draws ten times a second
         progress(1, 4)
     assert " 25%" in (shown := capsys.readouterr().err) and "00:00 left" in shown
