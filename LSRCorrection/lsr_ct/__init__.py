@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .api import correct_truncation as correct_truncation
     from .api import read as read
     from .api import write as write
+    from .tomo.backends import make_cone_projector as make_cone_projector
     from .tomo.backends import make_projector as make_projector
     from .tomo.geometry import ConeGeometry as ConeGeometry
     from .tomo.geometry import Grid as Grid
@@ -36,6 +37,7 @@ _MODULES = {
     "read": "api",
     "write": "api",
     "ConeGeometry": "tomo.geometry",
+    "make_cone_projector": "tomo.backends",
     "make_projector": "tomo.backends",
     "Grid": "tomo.geometry",
     "Rays": "tomo.geometry",

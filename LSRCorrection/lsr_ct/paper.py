@@ -23,18 +23,17 @@ from .device import choose_device
 from .metal.correction import MOST_REPLACED
 from .metal.segmentation import RIM_PIXELS, MetalFinder, finder_in
 from .metal.trace import Trace, virtual_rays
-from .pipelines.run import hounsfield, percent
-from .pipelines.sinogram import output_grid
 from .prior.prior import Prior
 from .record import Progress, Record, Result, SliceRecord, silent
 from .settings import Settings
 from .tomo.backends import make_projector
 from .tomo.completion import Completion
-from .tomo.geometry import Grid, Rays, ScanGeometry
+from .tomo.geometry import Grid, Rays, ScanGeometry, output_grid
 from .tomo.inpainting import interpolate_gaps
 from .tomo.measurement import Measurement
 from .tomo.projector import Projector, metal_trace
 from .tomo.resampling import Resampler
+from .tomo.units import attenuation, hounsfield, percent
 from .volume.stack import Stack
 from .volume.volume import Volume
 
@@ -158,7 +157,7 @@ def correct_sinogram(
         if implant.any():
             image = torch.where(implant, projector.fbp(q, settings.filter), image)
         lost = projector.back_project((~full_mask).float()) / torch.pi
-        voxels[index] = hounsfield(image * reconstructed)[0]
+        voxels[index] = hounsfield(image * reconstructed)[0].cpu().numpy()
         generated[index] = percent(lost * reconstructed * ~implant)[0]
         implants[index] = implant.cpu().numpy()
         if completed is not None:
@@ -196,7 +195,7 @@ class _MetalInSinogram:
         hu = np.empty((len(scan), *grid.shape), np.int16)
         for index in range(len(scan)):
             image = self._projector.fbp(interpolate_gaps(*scan.read([index], device)), record.settings.filter)
-            hu[index] = np.where(within, hounsfield(image)[0].round().clip(-32768, 32767), -1000)
+            hu[index] = np.where(within, hounsfield(image)[0].cpu().numpy().round().clip(-32768, 32767), -1000)
         self._finder = finder_in(hu, grid, scan.geometry.slice_mm, record)
         self.slices = self._finder.slices(range(len(scan)))
 
@@ -219,7 +218,7 @@ def correct_metal(stack: Stack, finder: MetalFinder, indices: list[int], record:
     corrected.voxels[:] = stack.volume.voxels
     for done, index in enumerate(indices):
         progress(done, len(indices))
-        image = torch.tensor(1 + stack.hu([index]) / 1000, device=device)
+        image = torch.tensor(attenuation(stack.hu([index])), device=device)
         metal = np.ascontiguousarray(finder.mask(index))
         trace = Trace(projector, torch.tensor(metal[None], device=device))
         q = projector.project(image)
@@ -228,7 +227,7 @@ def correct_metal(stack: Stack, finder: MetalFinder, indices: list[int], record:
 
         stored = stack.voxels[index]
         kept = metal | stack.scale.is_padding(stored)
-        hu = hounsfield(image)[0].clip(min(stack.hu([index]).min(), -1000), stack.hu([index]).max())
+        hu = hounsfield(image)[0].cpu().numpy().clip(min(stack.hu([index]).min(), -1000), stack.hu([index]).max())
         stack.upright(corrected.voxels)[index] = np.where(kept, stored, stack.scale.from_hu(hu))
         stack.upright(generated.voxels)[index] = percent(trace.lost().clamp(max=MOST_REPLACED))[0] * ~kept
         stack.upright(implants.voxels)[index] = metal

@@ -14,6 +14,7 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     import numpy as np
+    from torch import Tensor
 
     from .volume.volume import Volume
 
@@ -41,6 +42,17 @@ class SliceRecord:
     method: str
     misfit_hu: float | None = None
     steps: int = 0
+
+
+def slice_records(
+    indices: list[int], task: str, method: str, misfits_hu: Tensor | None = None, steps: list[int] | None = None
+) -> list[SliceRecord]:
+    """One for each slice of a batch."""
+    misfits = [None] * len(indices) if misfits_hu is None else [round(value, 1) for value in misfits_hu.tolist()]
+    return [
+        SliceRecord(index=index, task=task, method=method, misfit_hu=misfit, steps=spent)
+        for index, misfit, spent in zip(indices, misfits, steps or [0] * len(indices), strict=True)
+    ]
 
 
 @dataclass(kw_only=True)
@@ -134,6 +146,8 @@ class Result:
 
 Progress = Callable[[int, int], None]
 """Called with (work done, total work). An exception raised in it cancels the job."""
+Advance = Callable[[int], None]
+"""How a long step reports: with the work that it has just finished, or with 0 to let the job be cancelled."""
 
 
 def silent(done: int, total: int) -> None:

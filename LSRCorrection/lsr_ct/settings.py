@@ -15,6 +15,8 @@ import numpy as np
 
 from .errors import LsrError
 
+ProjectorName = Literal["torch", "astra"]
+
 SETTINGS_VERSION = 1
 METAL_METHODS = ("lsr", "nmar", "linear")
 TRUNCATION_METHODS = ("lsr", "water-cylinder", "adt")
@@ -67,7 +69,7 @@ class Settings:
     steps: int | None = None
     seed: int = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    projector: Literal["torch", "astra"] = "torch"
+    projector: ProjectorName = "torch"
     filter: Literal["shepp-logan", "ram-lak", "cosine", "hamming", "hann"] = "shepp-logan"
     model: str | None = None
     refiner: str | None = None
@@ -75,8 +77,8 @@ class Settings:
     def __post_init__(self) -> None:
         for name, kind in _TYPES.items():
             object.__setattr__(self, name, _checked(name, getattr(self, name), kind))
-        if self.size is not None and not SIZES[0] <= self.size <= SIZES[1]:
-            raise LsrError(f"The image would be {self.size} pixels wide. Give a size from {SIZES[0]} to {SIZES[1]}.")
+        if self.size is not None:
+            check_size(self.size)
         if any(length is not None and length <= 0 for length in (self.fov_mm, self.fom_radius_mm)):
             raise LsrError("The field's width and radius must be above zero. Give them in millimetres.")
         if self.steps is not None and self.steps < 0:
@@ -94,9 +96,13 @@ class Settings:
         return [path for path in (self.model, self.refiner) if path]
 
     @property
+    def is_learned(self) -> bool:
+        return self.method == "lsr"
+
+    @property
     def as_published(self) -> bool:
         """Whether `paper.py` does the work. A classical method has no recipe."""
-        return self.recipe == "paper" and self.method == "lsr"
+        return self.recipe == "paper" and self.is_learned
 
     def method_for(self, methods: tuple[str, ...]) -> str:
         """The method for the task that has these. Where both tasks run, a classical choice is classical for both."""
@@ -123,6 +129,11 @@ class Settings:
         if unknown := values.keys() - {field.name for field in dataclasses.fields(cls)}:
             raise LsrError(f"Unknown setting {min(unknown)!r}. Remove it or correct its name.")
         return cls(**values)
+
+
+def check_size(size: int) -> None:
+    if not SIZES[0] <= size <= SIZES[1]:
+        raise LsrError(f"The image would be {size} pixels wide. Give a size from {SIZES[0]} to {SIZES[1]}.")
 
 
 _TYPES = get_type_hints(Settings)

@@ -17,9 +17,10 @@ import torch
 from lsr_ct.io.pictures import Tile, write_sheet
 from lsr_ct.pipelines.cone import correct_projections
 from lsr_ct.settings import Settings
-from lsr_ct.tomo.cone import BackProjection
+from lsr_ct.tomo.cone import ConeProjector
 from lsr_ct.tomo.extrapolation import water_cylinder
 from lsr_ct.tomo.geometry import ConeGeometry, Grid, Rays, centred, even_angles
+from lsr_ct.tomo.units import hounsfield
 from scipy import ndimage
 
 MU, SOURCE_MM, DETECTOR_MM, FIELD_MM = 0.02, 750.0, 1200.0, 200.0
@@ -91,10 +92,8 @@ def project(cache, voxels, spacing, cone, rows, middle_mm=0.0):
 
 def fdk(paths_mm, cone, grid=GRID, filter="shepp-logan"):
     z_mm, heights_mm = cone.slices_mm(len(paths_mm), cone.slice_mm), cone.heights_mm(len(paths_mm))
-    sums = BackProjection(grid, z_mm, cone.slice_mm, cone.rays, heights_mm, filter, torch.device("cpu"))
-    for first in range(0, len(cone.rays.angles), 12):
-        sums.add(torch.as_tensor(paths_mm[:, first : first + 12], dtype=torch.float32), slice(first, first + 12))
-    return (sums.finish().numpy() - 1) * 1000
+    projector = ConeProjector(grid, z_mm, cone.slice_mm, cone.rays, heights_mm, torch.device("cpu"))
+    return hounsfield(projector.fbp(torch.as_tensor(paths_mm), filter).numpy())
 
 
 def correct(paths_mm, cone, grid=GRID, **settings):

@@ -10,10 +10,9 @@ from lsr_ct import Grid, LsrError, Record, Settings, Volume, correct_metal
 from lsr_ct.metal.correction import MetalCorrector
 from lsr_ct.metal.reconstruction import PriorSearch, Slices
 from lsr_ct.metal.refiner import Refiner, save_refiner
-from lsr_ct.pipelines.run import Run
+from lsr_ct.pipelines.batching import load_prior, open_backend, with_refiner
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Architecture, Network
-from lsr_ct.record import silent
 from lsr_ct.simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol, metal_share
 from lsr_ct.simulation.exposure import Exposure
 from lsr_ct.simulation.hardware import Part, rod
@@ -167,8 +166,12 @@ def test_the_bias_of_truncated_rays_is_no_misfit(cupped, method, monkeypatch):
     scan = torch.from_numpy(case()[0].voxels[:1] / 1000 + 1).float()
     unbiased, mask = torch.from_numpy(anatomy()[:1]), scan > 3.8
     monkeypatch.setattr(PriorSearch, "prior_images", lambda *_: (unbiased, [0]))
-    run = Run(Record(settings=Settings(metal=True, device="cpu")), silent, 1)
-    corrector = MetalCorrector(run, GRID, unbiased[0].numpy() > 0.5, mask[0].numpy(), False, cupped=cupped)
+    record = Record(settings=Settings(metal=True, device="cpu"))
+    backend = open_backend(record)
+    networks = with_refiner(load_prior(record, backend), record, backend)
+    corrector = MetalCorrector(
+        record.settings, backend, networks, GRID, unbiased[0].numpy() > 0.5, mask[0].numpy(), False, cupped=cupped
+    )
     assert corrector(Slices(scan + 0.15, mask, torch.ones_like(mask)), [0]).records[0].method == method
 
 

@@ -17,7 +17,7 @@ from lsr_ct.settings import Settings
 from lsr_ct.simulation.phantom import torso
 from lsr_ct.tomo import cone as fdk
 from lsr_ct.tomo import measurement as panel
-from lsr_ct.tomo.cone import ForwardProjection
+from lsr_ct.tomo.cone import ConeProjector
 from lsr_ct.tomo.geometry import ConeGeometry, Grid, Rays, centred, even_angles, z_interpolation
 from lsr_ct.tomo.inpainting import interpolate_shadow
 from scipy import ndimage
@@ -127,9 +127,9 @@ def test_forward_projection_matches_the_exact_integrals():
     cone, grid, z_mm = scanner(even_angles(9, 360), row_offset_mm=40), Grid.square(96, 2.0), centred(60, 2.0) + 20
     balls = [((45, 20, 30), (25, 20, 12), 1.0), ((-40, -10, 5), (18, 25, 20), 1.0)]
     images = torch.tensor(draw(balls, centred(96, 2.0), -centred(96, 2.0)[:, None], z_mm[:, None, None]))
-    project = ForwardProjection(images, grid, z_mm, cone.rays, cone.heights_mm(28))
+    projector = ConeProjector(grid, z_mm, 2.0, cone.rays, cone.heights_mm(28), torch.device("cpu"))
     exact = scan(balls, cone) / MU
-    error = project(slice(0, 9), torch.ones(cone.rays.shape, dtype=torch.bool)).numpy() - exact
+    error = projector.project(images).numpy() - exact
     assert abs(error).sum() < 0.04 * exact.sum()
     assert abs(error.sum()) < 0.01 * exact.sum()
 

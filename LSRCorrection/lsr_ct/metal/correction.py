@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..pipelines.run import Run, hounsfield, slice_records
 from ..prior.checks import misfit_hu
-from ..prior.prior import TRAINED_RANGE
-from ..record import SliceRecord
-from ..settings import METAL_METHODS
-from ..tomo.geometry import Grid
-from ..tomo.resampling import blur, dilate
+from ..prior.prior import TRAINED_RANGE, Prior
+from ..record import SliceRecord, slice_records
+from ..settings import METAL_METHODS, Settings
+from ..tomo.backends import Backend
+from ..tomo.geometry import Grid, bounding_box
+from ..tomo.resampling import blur, dilate, masked_blur
+from ..tomo.units import HU_PER_WATER, hounsfield
 from .baselines import nmar
 from .reconstruction import PriorSearch, Reconstructor, Slices
-from .refiner import Estimates, load_refiner
+from .refiner import Estimates, Refiner
 from .segmentation import MetalFinder
 from .streaks import casts_streaks
 from .trace import Trace
@@ -40,6 +42,13 @@ REFINER_MARGIN = 24  # pixels around the patient; farther out there is only air 
 _CELL = 8
 
 
+class Networks(NamedTuple):
+    """What the method `lsr` has learned."""
+
+    prior: Prior
+    refiner: Refiner
+
+
 @dataclass(frozen=True)
 class Corrected:
     """Corrected slices `[slice, row, column]`.
@@ -49,7 +58,8 @@ class Corrected:
         kept: Where the scan's own value is right: in the implant, and in anything else as dense.
         implant: The implant without its glow.
         lost: The share of each pixel's rays that were replaced.
-        records: One for each slice, but for those where nothing helps. Their images are the scan's.
+        changed: `[slice, 1, 1]`, false where nothing helps. The images of those slices are the scan's.
+        records: One for each changed slice.
         without_streaks: The slices that would be as good uncorrected.
     """
 
@@ -57,14 +67,16 @@ class Corrected:
     kept: Tensor
     implant: Tensor
     lost: Tensor
+    changed: Tensor
     records: list[SliceRecord]
     without_streaks: list[int]
 
 
 class MetalCorrector:
-    """Corrects the slices of one scan by the run's method.
+    """Corrects the slices of one scan by the settings' method.
 
     Args:
+        networks: `None` for a classical method.
         body: Where the patient lies on the grid, in any slice. Likewise `metal`.
         obey: The user said what is metal, so that is the implant, and is corrected even where no streaks are seen.
         roll: See `Stack.roll`.
@@ -76,7 +88,9 @@ class MetalCorrector:
 
     def __init__(
         self,
-        run: Run,
+        settings: Settings,
+        backend: Backend,
+        networks: Networks | None,
         grid: Grid,
         body: np.ndarray,
         metal: np.ndarray,
@@ -84,20 +98,20 @@ class MetalCorrector:
         roll: float = 0,
         cupped: bool = False,
     ) -> None:
-        self._run, self._grid, self._obey = run, grid, obey
+        self._backend, self._grid, self._obey = backend, grid, obey
         self._cupped = cupped
-        self._method = run.settings.method_for(METAL_METHODS)
-        self._reconstructor = Reconstructor(run, grid)
+        self._method = settings.method_for(METAL_METHODS)
+        self._reconstructor = Reconstructor(backend, grid)
         self.projector, self.searcher = self._reconstructor.projector, None
-        if run.learned:
-            self._search = PriorSearch(run, grid, body, metal, roll)
+        if networks:
+            self._search = PriorSearch(networks.prior, settings, backend, grid, body, metal, roll)
             self.searcher = self._search.searcher
-            self._refiner, run.record.refiner_sha256 = load_refiner(run.settings.refiner, run.device)
+            self._refiner = networks.refiner
 
     def masks(self, finder: MetalFinder, scan: Tensor, indices: list[int]) -> Tensor:
         """The finder's masks, with the spurs that stay dense without the rays through the rest. A streak vanishes."""
         mask, bright = (
-            self._run.tensor(np.stack(list(map(find, indices)))) for find in (finder.mask, finder.with_spurs)
+            self._backend.tensor(np.stack(list(map(find, indices)))) for find in (finder.mask, finder.with_spurs)
         )
         long_spurs = bright & ~dilate(mask, 2)
         if (rows := long_spurs.flatten(1).any(1)).any():
@@ -106,12 +120,13 @@ class MetalCorrector:
         return mask
 
     def __call__(self, slices: Slices, indices: list[int]) -> Corrected:
-        if self._run.learned:
+        if self._method == "lsr":
             return self._refined(slices, indices)
         trace = Trace(self.projector, slices.mask)
         lost, records = trace.lost(), slice_records(indices, "metal", self._method)
         tissue = _nmar(slices.scan, trace) if self._method == "nmar" else trace.inpaint(slices.scan)
-        return Corrected(tissue, slices.mask, slices.mask, lost.clamp(max=MOST_REPLACED), records, [])
+        changed = slices.mask.new_ones(len(indices), 1, 1)
+        return Corrected(tissue, slices.mask, slices.mask, lost.clamp(max=MOST_REPLACED), changed, records, [])
 
     def _refined(self, slices: Slices, indices: list[int]) -> Corrected:
         # An extended scale is cut back to the usual one, or its extremes would ring in every projection.
@@ -141,7 +156,9 @@ class MetalCorrector:
         implant = kept & (slices.scan >= DIMMEST_IMPLANT) & dilate(slices.mask, REFINER_MARGIN)
         if self._obey:
             kept, implant = kept | slices.mask, slices.mask
-        return Corrected(tissue, kept, implant, estimates.lost.clamp(max=MOST_REPLACED), records, without_streaks)
+        changed = self._backend.tensor(np.isin(indices, [record.index for record in records]))[:, None, None]
+        lost = estimates.lost.clamp(max=MOST_REPLACED)
+        return Corrected(tissue, kept, implant, lost, changed, records, without_streaks)
 
     def _evidence(self, images: Tensor, prior: Tensor, lost: Tensor) -> tuple[Tensor, Tensor]:
         """For each slice, the prior's misfit in HU to the tissue that kept enough rays, and that tissue's mm²."""
@@ -149,7 +166,7 @@ class MetalCorrector:
         area_mm2 = trusted.sum((1, 2)) * float(np.prod(self._grid.pixel_mm))
         difference, pixel_mm = (images - prior) * trusted, min(self._grid.pixel_mm)
         if self._cupped:
-            difference -= blur(difference, CUPPING_MM / pixel_mm) / blur(trusted, CUPPING_MM / pixel_mm).clamp(min=0.01)
+            difference -= masked_blur(difference, trusted, CUPPING_MM / pixel_mm, 0.01)
         return misfit_hu(difference, trusted, pixel_mm), area_mm2
 
     def _nmar_helps(self, slices: Slices, estimates: Estimates, row: int) -> bool:
@@ -160,7 +177,8 @@ class MetalCorrector:
         return self._obey or self._shows_streaks(slices, row)
 
     def _shows_streaks(self, slices: Slices, row: int) -> bool:
-        return casts_streaks(hounsfield(slices.scan[row]), slices.mask[row].cpu().numpy(), self._grid.pixel_mm)
+        hu = hounsfield(slices.scan[row]).cpu().numpy()
+        return casts_streaks(hu, slices.mask[row].cpu().numpy(), self._grid.pixel_mm)
 
 
 def _artifact_hu(estimates: Estimates, tissue: Tensor, kept: Tensor, row: int, grid: Grid) -> float:
@@ -170,7 +188,7 @@ def _artifact_hu(estimates: Estimates, tissue: Tensor, kept: Tensor, row: int, g
     agreement = ((tissue[row] - scan) * (estimates.softened[row] - scan)).clamp_(min=0) * counted
     cells = functional.avg_pool2d(agreement[None], _CELL).flatten()
     count = int(np.clip(1000 / (_CELL**2 * np.prod(grid.pixel_mm)), 1, max(len(cells) // 20, 1)))
-    return 1000 * cells.topk(count).values.mean().sqrt().item()
+    return HU_PER_WATER * cells.topk(count).values.mean().sqrt().item()
 
 
 def _nmar(scan: Tensor, trace: Trace) -> Tensor:
@@ -182,5 +200,5 @@ def _patient_box(prior: Tensor, mask: Tensor) -> list[slice]:
     """Rows and columns that hold the patient and the metal. A couch's shell is too thin to count."""
     solid = functional.avg_pool2d(prior.clamp(max=1)[None], _CELL, ceil_mode=True)[0] > TISSUE
     solid |= functional.max_pool2d(mask[None].float(), _CELL, ceil_mode=True)[0] > 0
-    spans = (torch.nonzero(solid.any(axis))[[0, -1], 0].tolist() for axis in (1, 0))
-    return [slice(max(_CELL * first - REFINER_MARGIN, 0), _CELL * (last + 1) + REFINER_MARGIN) for first, last in spans]
+    cells = bounding_box(solid.cpu().numpy(), REFINER_MARGIN // _CELL)
+    return [slice(_CELL * span.start, _CELL * span.stop) for span in cells]

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..pipelines.run import Run
-from ..prior.prior import TRAINED_RANGE
-from ..prior.search import Misfit, SearchBudget, ray_misfit
+from ..prior.prior import TRAINED_RANGE, Prior
+from ..prior.search import Misfit, SearchBudget, Searcher, ray_misfit
+from ..settings import Settings
+from ..tomo.backends import Backend
 from ..tomo.geometry import Grid, Rays, centred
 from ..tomo.projector import Projector
 from ..tomo.resampling import Resampler, blur, dilate
@@ -57,13 +58,13 @@ class Reconstructor:
         projector: Reprojects the slices.
     """
 
-    def __init__(self, run: Run, grid: Grid) -> None:
-        self._run, self._grid = run, grid
-        self.projector = run.projector(grid, virtual_rays(grid))
+    def __init__(self, backend: Backend, grid: Grid) -> None:
+        self._backend = backend
+        self.projector = backend.projector(grid, virtual_rays(grid))
 
     @cached_property
     def _hardening(self) -> Hardening:
-        return Hardening(self.projector, self._run.projector)
+        return Hardening(self.projector, self._backend.projector)
 
     def estimates(self, slices: Slices, search: PriorSearch, indices: list[int]) -> tuple[Estimates, list[int]]:
         """What each method makes of the slices, and the search steps spent on each."""
@@ -103,22 +104,33 @@ class PriorSearch:
         roll: See `Stack.roll`.
     """
 
-    def __init__(self, run: Run, grid: Grid, body: np.ndarray, metal: np.ndarray, roll: float = 0) -> None:
-        self._run, self.searcher = run, run.searcher(BUDGET)
-        native_mm = run.prior.canvas().size_mm[0]
+    def __init__(
+        self,
+        prior: Prior,
+        settings: Settings,
+        backend: Backend,
+        grid: Grid,
+        body: np.ndarray,
+        metal: np.ndarray,
+        roll: float = 0,
+    ) -> None:
+        self._prior, self._backend, self.searcher = prior, backend, Searcher(prior, settings, BUDGET)
+        native_mm = prior.canvas().size_mm[0]
         whole = _span_mm(body | metal, grid)
         implants = _span_mm(metal, grid) + np.array([-1, 1]) * CANVAS_MARGIN_MM
         zoom = max(np.clip(1.05 * np.diff(whole).max() / native_mm, *ZOOMS), np.diff(implants).max() / native_mm)
-        if not run.prior.architecture.reads_damage:
+        if not prior.architecture.reads_damage:
             zoom = max(zoom, 1)
         half_mm = zoom * native_mm / 2
         down, right = whole.mean(1).clip(implants[:, 1] - half_mm, implants[:, 0] + half_mm)
-        self._canvas = Resampler(grid, run.prior.canvas(float(zoom)), run.device, (down, right), roll)
+        self._canvas = Resampler(grid, prior.canvas(float(zoom)), backend.device, (down, right), roll)
 
     @cached_property
     def _projector(self) -> Projector:
         grid = self._canvas.grid
-        return self._run.projector(grid, Rays.parallel(grid.shape[0], round(1.42 * grid.shape[0]), grid.pixel_mm[0]))
+        return self._backend.projector(
+            grid, Rays.parallel(grid.shape[0], round(1.42 * grid.shape[0]), grid.pixel_mm[0])
+        )
 
     def prior_images(
         self, slices: Slices, linear: Tensor, lost: Tensor, indices: list[int]
@@ -129,7 +141,7 @@ class PriorSearch:
         """
         canvas = self._canvas
         raw = canvas.to_target(slices.scan.clamp(*TRAINED_RANGE))
-        start = self._run.prior.encode(canvas.to_target(blur(linear, 0.6)), 1 - canvas.to_target(lost), raw)
+        start = self._prior.encode(canvas.to_target(blur(linear, 0.6)), 1 - canvas.to_target(lost), raw)
 
         def misfit() -> Misfit:
             crossed_mm = self._projector.project(blur(canvas.to_target(slices.mask), 0.5))

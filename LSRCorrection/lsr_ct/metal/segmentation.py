@@ -15,7 +15,7 @@ from scipy import ndimage
 from ..errors import LsrError
 from ..record import Record
 from ..settings import Settings
-from ..tomo.geometry import Grid
+from ..tomo.geometry import Grid, bounding_box
 from ..truncation.field import Field, find_field
 from ..volume.stack import Stack
 from ..volume.volume import Volume
@@ -38,7 +38,7 @@ RIM_PIXELS = 5
 RIM_SHARE = 0.3  # of a part's pixels
 _BOX_MARGIN = 8
 
-Box = tuple[slice, slice]
+Box = tuple[slice, ...]
 
 
 class MetalFinder:
@@ -156,7 +156,7 @@ class MetalFinder:
         metal, others = np.zeros_like(bright), np.zeros_like(bright)
         if not bright.any():
             return metal, others
-        box = _box_around(bright)
+        box = bounding_box(bright, _BOX_MARGIN)
         labels, count = ndimage.label(without_glow(hu[box], without_streaks(bright[box])), NEIGHBOURS)
 
         def holding(pixels: np.ndarray, share: float = 0) -> np.ndarray:
@@ -228,14 +228,6 @@ def finder_in(hu: np.ndarray, grid: Grid, slice_mm: float, record: Record) -> Me
 def _rim(field: Field, grid: Grid) -> np.ndarray:
     """Where the image merely ends, nothing says that the rays did."""
     return (field.depth_mm(grid) < RIM_PIXELS * max(grid.pixel_mm)) & (field.source != "image")
-
-
-def _box_around(mask: np.ndarray) -> Box:
-    rows, columns = (np.flatnonzero(mask.any(axis)) for axis in (1, 0))
-    return (
-        slice(max(rows[0] - _BOX_MARGIN, 0), rows[-1] + _BOX_MARGIN + 1),
-        slice(max(columns[0] - _BOX_MARGIN, 0), columns[-1] + _BOX_MARGIN + 1),
-    )
 
 
 def _bone_away_from(hu: np.ndarray, bright: np.ndarray, box: Box, pixel_mm: float) -> np.ndarray:

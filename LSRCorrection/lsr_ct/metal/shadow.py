@@ -1,13 +1,15 @@
 """The shadow that metal casts on the panel: its trace, and the rays that replace it."""
 
+import dataclasses
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..pipelines.run import Run
-from ..tomo.cone import BackProjection, ForwardProjection
-from ..tomo.geometry import Grid
+from ..record import Advance
+from ..tomo.backends import Backend
+from ..tomo.cone import ConeProjector, Projection
 from ..tomo.inpainting import interpolate_shadow
 from ..tomo.measurement import Panel, scratch
 from ..tomo.projector import metal_trace
@@ -30,7 +32,7 @@ class Shadow:
     """Works on the rows and columns that the metal's shadow can touch.
 
     Args:
-        candidates: What may be metal, in the slices at `z_mm`.
+        candidates: What may be metal, in the projector's slices.
 
     Attributes:
         band: The slices that the rays of those rows cross. The methods take images and masks of these alone.
@@ -38,32 +40,33 @@ class Shadow:
     """
 
     def __init__(
-        self, run: Run, panel: Panel, grid: Grid, z_mm: np.ndarray, slice_mm: float, candidates: Tensor
+        self, panel: Panel, projector: ConeProjector, candidates: Tensor, backend: Backend, advance: Advance
     ) -> None:
-        self._run, self._panel, self._grid, self._slice_mm, rays = run, panel, grid, slice_mm, panel.cone.rays
+        self._panel, self._backend, self._advance = panel, backend, advance
+        grid, z_mm, slice_mm, rays = projector.grid, projector.z_mm, projector.slice_mm, projector.rays
         self._pitch_mm = panel.cone.centre_row_mm, rays.centre_bin_mm
         anywhere = dilate(candidates.any(0)[None], 3)
-        self._columns = dilate(metal_trace(anywhere.to(run.device), run.projector(grid, rays)), 2)[0]
+        self._columns = dilate(metal_trace(anywhere.to(backend.device), backend.projector(grid, rays)), 2)[0]
         sides = np.array([-1, 1])
         ends_mm = z_mm[candidates.flatten(1).any(1).numpy()][[0, -1]] + 4 * sides * slice_mm
         far = min(grid.distance_mm()[anywhere[0].numpy()].max() / rays.source_to_centre_mm, 0.9)
         heights_mm = np.outer(ends_mm, 1 / (1 + sides * far))
         self._rows = _around(panel.heights_mm, heights_mm)
         self.band = _around(z_mm, np.outer(heights_mm, 1 + sides * grid.size_mm[0] / 2 / rays.source_to_centre_mm))
-        self._z_mm, self._heights_mm = z_mm[self.band], panel.heights_mm[self._rows]
+        self._projector = dataclasses.replace(projector, z_mm=z_mm[self.band], heights_mm=panel.heights_mm[self._rows])
         self.crossing = scratch(panel.values.shape, bool)
 
     def trace(self, metal: Tensor) -> None:
         through_metal = self._through(metal)
         for views in self._panel.blocks(self._panel.cone.rays):
             self.crossing[self._rows, views] = self._crosses(through_metal, views).cpu().numpy()
-            self._run.report([], 0)
+            self._advance(0)
 
     def fill(self, into: np.ndarray, prior: Tensor | None = None, *, normalised: bool = False) -> None:
         """Interpolate across the trace: the rays, or their difference from those of `prior`, or the quotient."""
-        project = None if prior is None else self._forward(prior)
+        project = None if prior is None else self._projector.projection(prior)
         for views in self._panel.blocks(self._panel.cone.rays):
-            (given, known), trace = self._read(views), self._run.tensor(self.crossing[self._rows, views])
+            (given, known), trace = self._read(views), self._backend.tensor(self.crossing[self._rows, views])
             trusted = known & ~trace
             expected = project(views, _bridged_columns(trace, known)) if project else torch.zeros_like(given)
             if normalised:
@@ -74,7 +77,7 @@ class Shadow:
                 )
             else:
                 rays = expected + interpolate_shadow(given - expected, trusted, self._pitch_mm)
-            self._panel.write(into, (self._rows, views), rays, trace & known)
+            self._panel.replace(into, (self._rows, views), rays, trace & known)
 
     def cast_by(self, doubtful: Tensor, solid: Tensor, images: Tensor) -> Tensor:
         """The thin bright parts that the rays beside the solid metal see. Those see a screw's tip, and no streak.
@@ -85,11 +88,11 @@ class Shadow:
             return doubtful
         rays = self._panel.cone.rays
         through_solid, through_any = self._through(solid), self._through(solid | doubtful)
-        through_tissue, through_doubtful = self._forward(images.clamp(max=_DENSEST_TISSUE)), self._forward(doubtful)
-        shadow, path = (
-            BackProjection(self._grid, self._z_mm, self._slice_mm, rays, self._heights_mm, None, self._run.device)
-            for _ in range(2)
+        through_tissue, through_doubtful = (
+            self._projector.projection(images.clamp(max=_DENSEST_TISSUE)),
+            self._projector.projection(doubtful),
         )
+        shadow, path = self._projector.back_projection(), self._projector.back_projection()
         for views in list(self._panel.blocks(rays))[::3]:
             (given, known), trace = self._read(views), self._crosses(through_any, views)
             excess = given - through_tissue(views, _bridged_columns(trace, known))
@@ -97,22 +100,18 @@ class Shadow:
             beside = known & ~self._crosses(through_solid, views)
             shadow.add(excess * beside, views)
             path.add(through_doubtful(views, self._columns[views]) * beside, views)
-        return doubtful & (shadow.finish() > _LEAST_EXCESS * path.finish().clamp_(min=0.05))
+        return doubtful & (shadow.finish() > _LEAST_EXCESS * path.finish().clamp_(min=0.05 * np.pi))
 
     def _read(self, views: slice) -> tuple[Tensor, Tensor]:
-        self._run.report([], 0)
-        given, known = self._panel.views(views, self._run.device)
+        self._advance(0)
+        given, known = self._panel.views(views, self._backend.device)
         return given[self._rows], known[self._rows]
 
-    def _forward(self, images: Tensor) -> ForwardProjection:
-        images = images.to(self._run.device)
-        return ForwardProjection(images, self._grid, self._z_mm, self._panel.cone.rays, self._heights_mm)
+    def _through(self, metal: Tensor) -> Projection:
+        return self._projector.projection(thickened(metal) | dilate(metal))
 
-    def _through(self, metal: Tensor) -> ForwardProjection:
-        return self._forward(thickened(metal) | dilate(metal))
-
-    def _crosses(self, through_metal: ForwardProjection, views: slice) -> Tensor:
-        return through_metal(views, self._columns[views]) > 0.5 * self._grid.pixel_mm[0]
+    def _crosses(self, through_metal: Projection, views: slice) -> Tensor:
+        return through_metal(views, self._columns[views]) > 0.5 * self._projector.grid.pixel_mm[0]
 
 
 def _around(places: np.ndarray, wanted: np.ndarray) -> slice:

@@ -1,86 +1,95 @@
-"""Find the metal in measured sinograms and replace its rays."""
+"""Replace the rays through metal in measured sinograms.
+
+The slices are reconstructed and corrected on a grid that holds the whole patient, whatever part of it the result shows.
+They are then projected into the trace.
+"""
+
+from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..pipelines.run import Run, hounsfield
+from ..tomo.backends import Backend
 from ..tomo.geometry import Grid
 from ..tomo.inpainting import interpolate_gaps
 from ..tomo.measurement import Measurement
 from ..tomo.projector import metal_trace
 from ..tomo.resampling import Resampler
-from .correction import MetalCorrector
-from .reconstruction import Slices, body_outline
-from .segmentation import RIM_PIXELS, finder_in
+from .correction import Corrected, MetalCorrector
+from .reconstruction import Slices
+from .segmentation import RIM_PIXELS, MetalFinder
 
-WIDEST_GRID = 640
+WIDEST_GRID = 640  # pixels; bounds the time and the memory
+COARSEST_PIXEL_MM = 1.0  # unless the bins or `WIDEST_GRID` need more; coarser ones lose thin metal
 IMPLANT_SHARE = 0.3  # of an output pixel, above which it keeps its uncorrected value
 
 
+class ReplacedMetal(NamedTuple):
+    """`[row, column]` on the result's grid: a slice's implant, and the share of each pixel's rays that cross it."""
+
+    implant: np.ndarray
+    lost: np.ndarray
+
+
+def working_grid(scan: Measurement, radius_mm: float, pixel_mm: float) -> tuple[Grid, np.ndarray]:
+    """A grid of about this pixel size that holds a circle, and its pixels in which to seek metal."""
+    bin_mm = scan.geometry.rays.centre_bin_mm
+    width_mm = 2 * radius_mm + 4 * bin_mm
+    pixel_mm = max(min(pixel_mm, max(bin_mm, COARSEST_PIXEL_MM)), width_mm / WIDEST_GRID)
+    grid = Grid.square(2 * math.ceil(width_mm / pixel_mm / 2), pixel_mm)
+    # A truncated scan's rim is bright, and is no metal.
+    return grid, grid.distance_mm() < scan.radius_mm - RIM_PIXELS * pixel_mm * scan.truncated
+
+
 class MetalInRays:
-    """Works on a grid of its own that holds the whole patient, whatever part of it `output` shows.
+    """Carries slices from a scan's rays to `grid`, and from there back into the rays and on to the result's grid."""
 
-    The slices are reconstructed and corrected there, and then projected into the trace.
+    def __init__(self, scan: Measurement, output: Grid, backend: Backend) -> None:
+        self._scan = scan
+        self._backend = backend
+        self.grid, field = working_grid(scan, scan.radius_mm, output.pixel_mm[0])
+        self._field = backend.tensor(field)
+        self._projector = backend.projector(self.grid, scan.geometry.rays)
+        self._to_output = Resampler(self.grid, output, backend.device).to_target
+
+    def reconstruct(self, batch: list[int], filter: str) -> Tensor:
+        """The uncorrected slices."""
+        rays = interpolate_gaps(*self._scan.read(batch, self._backend.device))
+        return self._projector.fbp(rays, filter) * self._field
+
+    def replace(
+        self, corrector: MetalCorrector, finder: MetalFinder, hu: np.ndarray, batch: list[int], into: np.ndarray
+    ) -> Corrected:
+        """Correct the slices `hu` to f, and write X f + LI(p - X f) into the trace of a copy of the sinogram p."""
+        images = self._backend.images(hu.astype(np.float32))
+        mask = corrector.masks(finder, images, batch)
+        corrected = corrector(Slices(images, mask, self._field.expand_as(mask)), batch)
+        metal = (mask | corrected.implant) & corrected.changed
+        trace = self._projector.from_parallel(metal_trace(metal, self._projector.parallel).float()) > 0.5
+        given, known = self._scan.read(batch, self._backend.device)
+        generated = self._projector.project(corrected.tissue)
+        self._scan.replace(into, batch, generated + interpolate_gaps(given - generated, known & ~trace), trace & known)
+        return corrected
+
+    def on_output(self, corrected: Corrected) -> list[ReplacedMetal]:
+        implants = (self._to_output(corrected.implant) > IMPLANT_SHARE).cpu().numpy()
+        lost = self._to_output(corrected.lost * corrected.changed).half().cpu().numpy()
+        return list(map(ReplacedMetal, implants, lost))
+
+
+def restore_metal(images: Tensor, lost: Tensor, removed: Tensor, replaced: dict[int, ReplacedMetal]) -> np.ndarray:
+    """Put the implants back into some rows of `images`, add their trace to `lost`, and return them.
+
+    Args:
+        removed: The reconstruction of what was taken out of the rays.
     """
-
-    def __init__(self, run: Run, measurement: Measurement, output: Grid) -> None:
-        self._run, self._measurement, rays = run, measurement, measurement.geometry.rays
-        width_mm = 2 * measurement.radius_mm + 4 * rays.centre_bin_mm
-        pixel_mm = max(min(output.pixel_mm[0], max(rays.centre_bin_mm, 1.0)), width_mm / WIDEST_GRID)
-        self._grid = Grid.square(2 * math.ceil(width_mm / pixel_mm / 2), pixel_mm)
-        self._projector = run.projector(self._grid, rays)
-        self._to_output = Resampler(self._grid, output, run.device).to_target
-        # A truncated scan's rim is bright, and is no metal.
-        radius_mm = measurement.radius_mm - RIM_PIXELS * pixel_mm * measurement.truncated
-        self._field = run.tensor(self._grid.distance_mm() < radius_mm)
-        self._found: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-
-    def replace(self, into: np.ndarray) -> None:
-        """Write the new rays into a copy of the sinogram."""
-        run, grid, measurement = self._run, self._grid, self._measurement
-        hu, body = np.empty((len(measurement), *grid.shape), np.int16), np.zeros(grid.shape, bool)
-        for batch in run.batches(range(len(measurement)), measurement.positions_mm, grid):
-            scan = (
-                self._projector.fbp(interpolate_gaps(*measurement.read(batch, run.device)), run.settings.filter)
-                * self._field
-            )
-            hu[batch] = np.rint(hounsfield(scan)).clip(-32768, 32767)
-            body |= body_outline(scan)
-            run.report([], 0)
-        finder = finder_in(hu, grid, measurement.geometry.slice_mm, run.record)
-        indices = finder.slices(range(len(hu)))
-        run.report([], len(hu) - len(indices))
-        if not indices:
-            run.note("No metal was found, so no ray was replaced for it.")
-            return
-
-        corrector = MetalCorrector(
-            run, grid, body, finder.anywhere(indices), not finder.automatic, cupped=measurement.truncated
-        )
-        for batch in run.batches(indices, measurement.positions_mm, grid, corrector.searcher):
-            scan = run.images(hu[batch].astype(np.float32))
-            mask = corrector.masks(finder, scan, batch)
-            result = corrector(Slices(scan, mask, self._field.expand_as(mask)), batch)
-            changed = run.tensor(np.isin(batch, [record.index for record in result.records]))[:, None, None]
-            self._fill(into, batch, result.tissue, (mask | result.implant) & changed)
-            implants, lost = (self._to_output(image).cpu().numpy() for image in (result.implant, result.lost * changed))
-            for row, index in enumerate(batch):
-                self._found[index] = implants[row] > IMPLANT_SHARE, lost[row].astype(np.float16)
-            run.report(result.records, len(batch))
-        run.record.account_for_metal(indices)
-
-    def _fill(self, into: np.ndarray, indices: list[int], tissue: Tensor, mask: Tensor) -> None:
-        """p_tissue + LI(p - p_tissue) in the mask's trace."""
-        given, known = self._measurement.read(indices, self._run.device)
-        trace = self._projector.from_parallel(metal_trace(mask, self._projector.parallel).to(torch.float32)) > 0.5
-        generated = self._projector.project(tissue)
-        self._measurement.replace(
-            into, indices, generated + interpolate_gaps(given - generated, known & ~trace), trace & known
-        )
-
-    def found(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """On the output grid, a slice's implant and the share of each pixel's rays that cross it. Given out once."""
-        return self._found.pop(index, None)
+    implants = np.zeros(images.shape, bool)
+    for row, metal in replaced.items():
+        implants[row] = metal.implant
+        outside = images.new_tensor(~metal.implant)
+        images[row] += removed[row] * (1 - outside)
+        lost[row] = (lost[row] + lost.new_tensor(metal.lost)) * outside
+    return implants

@@ -1,63 +1,88 @@
 """Remove metal artifacts from a finished volume, by reprojecting it."""
 
+from __future__ import annotations
+
+from typing import NamedTuple
+
 import numpy as np
 
-from ..pipelines.run import Run, hounsfield, percent
-from ..record import Result, SliceRecord
+from ..settings import Settings
+from ..tomo.backends import Backend
+from ..tomo.units import hounsfield, percent
 from ..truncation.field import Field
 from ..truncation.rim import FieldEdge
+from ..volume.hounsfield import AIR_HU
 from ..volume.stack import Stack
-from .correction import MetalCorrector
+from .correction import Corrected, MetalCorrector, Networks
 from .reconstruction import Slices, body_outline
 from .segmentation import MetalFinder
 
-NEIGHBOURS_MM = 5.0
-SAMPLED_SLICES = 4
+NEIGHBOURS_MM = 5.0  # a slice this near a streaked one is corrected with it
+SAMPLED_SLICES = 4  # show the body's outline, and whether the scan has a rim
 
 
-def correct_metal(run: Run, stack: Stack, field: Field, finder: MetalFinder, indices: list[int]) -> Result:
-    """Only `indices`, the slices with metal, are touched."""
-    corrected, generated, implant = (stack.blank(dtype) for dtype in (stack.voxels.dtype, np.uint8, np.uint8))
-    corrected.voxels[:] = stack.volume.voxels
-    sample = run.images(stack.hu(indices[:: max(1, len(indices) // SAMPLED_SLICES)]))
-    body, metal = body_outline(sample), finder.anywhere(indices)
-    corrector = MetalCorrector(run, stack.grid, body, metal, not finder.automatic, stack.roll)
-    edge = FieldEdge(stack.grid, field, run.tensor(field.inside(stack.grid)))
-    has_rim = edge.has_rim(sample)
+class StoredSlices(NamedTuple):
+    """Corrected slices as the result stores them, `[slice, row, column]` and upright. See `Result`."""
 
-    records: list[SliceRecord] = []
-    without_streaks: list[int] = []
-    for batch in run.batches(indices, stack.positions_mm, stack.grid, corrector.searcher):
-        stored, hu = stack.voxels[batch], stack.hu(batch)
-        scanned = np.stack([field.at(index).inside(stack.grid) for index in batch]) & ~stack.scale.is_padding(stored)
-        original, inside = run.images(hu), run.tensor(scanned)
+    voxels: np.ndarray
+    generated: np.ndarray
+    implant: np.ndarray
+
+
+class MetalInVolume:
+    """Corrects the slices `indices`, those with metal, a batch at a time."""
+
+    def __init__(
+        self,
+        stack: Stack,
+        field: Field,
+        finder: MetalFinder,
+        indices: list[int],
+        settings: Settings,
+        backend: Backend,
+        networks: Networks | None,
+    ) -> None:
+        self._stack = stack
+        self._field = field
+        self._finder = finder
+        self._backend = backend
+        sample = backend.images(stack.hu(indices[:: max(1, len(indices) // SAMPLED_SLICES)]))
+        body = body_outline(sample)
+        self.corrector = MetalCorrector(
+            settings, backend, networks, stack.grid, body, finder.anywhere(indices), not finder.automatic, stack.roll
+        )
+        self._edge = FieldEdge(stack.grid, field, backend.tensor(field.inside(stack.grid)))
+        self._has_rim = self._edge.has_rim(sample)
+
+    def correct(self, batch: list[int]) -> tuple[StoredSlices, Corrected]:
+        """The metal, the padding and the rim keep their stored values, and no value leaves its slice's range."""
+        stack = self._stack
+        stored = stack.voxels[batch]
+        hu = stack.hu(batch)
+        scanned = np.stack([self._field.at(index).inside(stack.grid) for index in batch])
+        scanned &= ~stack.scale.is_padding(stored)
+        original = self._backend.images(hu)
+        inside = self._backend.tensor(scanned)
         # A truncated scan's cupping is set aside while the streaks are removed, or the prior would remove it too.
-        scan = (edge.flattened(original) if has_rim else original) * inside
-        result = corrector(Slices(scan, corrector.masks(finder, scan, batch), inside), batch)
+        scan = (self._edge.flattened(original) if self._has_rim else original) * inside
+        corrected = self.corrector(Slices(scan, self.corrector.masks(self._finder, scan, batch), inside), batch)
 
-        floor_hu, peak_hu = hu.min((1, 2), keepdims=True).clip(max=-1000), hu.max((1, 2), keepdims=True)
-        values = stack.scale.from_hu(hounsfield(result.tissue + original - scan).clip(floor_hu, peak_hu))
+        floor_hu = hu.min((1, 2), keepdims=True).clip(max=AIR_HU)
+        peak_hu = hu.max((1, 2), keepdims=True)
+        new_hu = hounsfield(corrected.tissue + original - scan).cpu().numpy().clip(floor_hu, peak_hu)
         is_rim = scan < original - 1
-        changed = np.isin(batch, [record.index for record in result.records])[:, None, None]
-        changed = changed & scanned & ~(result.kept | is_rim).cpu().numpy()
-        stack.upright(corrected.voxels)[batch] = np.where(changed, values, stored)
-        stack.upright(generated.voxels)[batch] = percent(result.lost) * changed
-        stack.upright(implant.voxels)[batch] = result.implant.cpu().numpy()
-        records += result.records
-        without_streaks += result.without_streaks
-        run.report([], len(batch))
-
-    streaked = [record.index for record in records if record.index not in without_streaks]
-    clean = _apart_from(streaked, without_streaks, stack.positions_mm)
-    stack.upright(corrected.voxels)[clean] = stack.voxels[clean]
-    stack.upright(generated.voxels)[clean] = 0
-    run.report([record for record in records if record.index not in clean], 0)
-    run.record.account_for_metal(indices, clean)
-    return Result(volume=corrected, generated=generated, metal=implant, record=run.record)
+        changed = (corrected.changed & inside & ~corrected.kept & ~is_rim).cpu().numpy()
+        voxels = np.where(changed, stack.scale.from_hu(new_hu), stored)
+        return StoredSlices(voxels, percent(corrected.lost) * changed, corrected.implant.cpu().numpy()), corrected
 
 
-def _apart_from(streaked: list[int], others: list[int], positions_mm: np.ndarray) -> list[int]:
-    """The others that have no streaked neighbour. Leaving single slices among corrected ones would flicker."""
-    rows, columns = np.array(others, int)[:, None], np.array(streaked, int)
+def apart_from(streaked: list[int], others: list[int], positions_mm: np.ndarray) -> list[int]:
+    """The others that have no streaked neighbour. Leaving single slices among corrected ones would flicker.
+
+    >>> apart_from([0], [1, 2, 3], np.array([0.0, 2.0, 4.0, 6.0]))
+    [3]
+    """
+    rows = np.array(others, int)[:, None]
+    columns = np.array(streaked, int)
     near = (abs(rows - columns) <= 1) | (abs(positions_mm[rows] - positions_mm[columns]) <= NEIGHBOURS_MM)
     return rows[~near.any(1), 0].tolist()

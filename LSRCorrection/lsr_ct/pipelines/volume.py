@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import LsrError, NotHounsfieldError
 from ..metal.segmentation import MetalFinder
-from ..record import Progress, Record, Result, silent
+from ..record import Advance, Progress, Record, Result, silent
 from ..settings import TRUNCATION_METHODS, Settings
 from ..truncation.extension import Extension, keep_marks, squared
 from ..truncation.field import Field, cut_slices, find_field
 from ..volume.stack import Stack
 from ..volume.volume import Volume
 
-_LONGEST_PIXEL = 2.5  # times its width
-_STEEPEST_TILT_DEG = 35.0
-_FEWEST_PIXELS = 16
+if TYPE_CHECKING:  # Importing torch takes a second, which a scan with nothing to correct need not wait for.
+    from ..metal.volume import MetalInVolume
+    from ..prior.prior import Prior
+    from ..tomo.backends import Backend
+    from ..truncation.reference import Reference
+    from ..truncation.scan import CutScan
+    from ..truncation.volume import Extended, Truncation
+
+_LONGEST_PIXEL = 2.5  # times its width; longer ones are the slice spacing of a reformat
+_STEEPEST_TILT_DEG = 35.0  # gantries tilt by up to 30
+_FEWEST_PIXELS = 16  # along a side of a slice; fewer are the slices of a slab that is stored on its side
 
 
 def correct(
@@ -44,8 +53,11 @@ def correct(
         raise LsrError(
             "A reference only serves to extend the field. Choose truncation too, or leave the reference out."
         )
-    stack, record = Stack(volume, settings), Record(settings=settings)
+    stack = Stack(volume, settings)
     _check_slices(stack)
+    record = Record(settings=settings)
+
+    # 1. Find what there is to correct.
     chosen = list(stack.chosen(settings.slices))
     field = find_field(stack, settings.fom_radius_mm, settings.fom_centre_mm)
     cut = cut_slices(stack, field, range(stack.count)) if settings.truncation else []
@@ -53,42 +65,126 @@ def correct(
         cut = []
     if settings.truncation or field.source == "given":
         _report_field(record, stack, field, is_cut=bool(cut))
-    earlier = reference and _reference_stack(reference, settings)
+    earlier = _reference_stack(reference, settings) if reference else None
+    finder = MetalFinder(stack, settings.threshold_hu, mask, field)
+    with_metal = finder.slices(chosen) if settings.metal else []
     result = Result(volume=volume, generated=stack.blank(np.uint8), record=record)
-    finder, with_metal = MetalFinder(stack, settings.threshold_hu, mask, field), []
     if settings.metal:
-        with_metal = finder.slices(chosen)
         finder.report(record, with_metal)
         result = dataclasses.replace(result, metal=stack.blank(np.uint8))
 
+    # 2. Remove the metal's artifacts.
     if with_metal and settings.as_published:
-        from . import paper
+        from .. import paper
 
         result = paper.correct_metal(stack, finder, with_metal, record, progress)
     elif with_metal or cut:
-        # Importing torch takes a second, which a scan with nothing to correct need not wait for.
-        from ..metal.volume import correct_metal
-        from ..truncation.volume import Truncation
-        from .run import Run
+        from ..metal.volume import MetalInVolume
+        from .batching import Tally, load_prior, open_backend, with_refiner
 
-        run = Run(record, progress, len(with_metal) + len(chosen) * bool(cut))
+        backend = open_backend(record)
+        tally = Tally(progress, len(with_metal) + len(chosen) * bool(cut))
+        tally.advance(0)
+        prior = load_prior(record, backend)
         if with_metal:
-            result = correct_metal(run, stack, field, finder, with_metal)
+            networks = with_refiner(prior, record, backend)
+            in_volume = MetalInVolume(stack, field, finder, with_metal, settings, backend, networks)
+            result = _remove_metal(in_volume, stack, with_metal, record, backend, tally.advance)
+            del in_volume  # its projectors are large
     if volume.generated is not None:
         keep_marks(result.generated.voxels, volume.generated)
+
+    # 3. Remove the cupping and extend the field.
     if cut:
+        from ..truncation.scan import CutScan
+        from ..truncation.volume import Truncation
+
         streaked = sorted(set(finder.slices(cut)) - set(with_metal))
-        repaired = stack.holding(dataclasses.replace(volume, voxels=result.volume.voxels))
-        truncation = Truncation(run, repaired, field, chosen, cut, streaked)
-        if earlier:
-            truncation.guide_by(earlier)
-        result = truncation.correct().result(result)
+        scan = CutScan(stack.holding(dataclasses.replace(volume, voxels=result.volume.voxels)), field, backend)
+        guide = _register(earlier, scan, chosen, cut, prior, record, tally.advance) if earlier else None
+        extended = _extend(Truncation(scan, settings, prior, chosen, cut, streaked, guide), tally.advance)
+        record.slices += extended.slices
+        record.found |= extended.found
+        record.notes += extended.notes
+        result = extended.extension.result(result)
     elif settings.truncation and settings.fov_mm:
         result = Extension(stack.holding(result.volume), field, settings.fov_mm).result(result)
     if settings.truncation and settings.size:
         result = squared(result, stack, settings.size)
     record.finish(time.perf_counter() - began)
     return _with_header(result, volume)
+
+
+def _remove_metal(
+    in_volume: MetalInVolume, stack: Stack, indices: list[int], record: Record, backend: Backend, advance: Advance
+) -> Result:
+    """Only `indices`, the slices with metal, are touched. Each advances by one."""
+    from ..metal.volume import apart_from
+    from .batching import batches
+
+    volume = stack.blank(stack.voxels.dtype)
+    volume.voxels[:] = stack.volume.voxels
+    generated = stack.blank(np.uint8)
+    implant = stack.blank(np.uint8)
+    records = []
+    without_streaks = []
+    for batch in batches(indices, stack.positions_mm, stack.grid.shape, backend, in_volume.corrector.searcher):
+        stored, corrected = in_volume.correct(batch)
+        stack.upright(volume.voxels)[batch] = stored.voxels
+        stack.upright(generated.voxels)[batch] = stored.generated
+        stack.upright(implant.voxels)[batch] = stored.implant
+        records += corrected.records
+        without_streaks += corrected.without_streaks
+        advance(len(batch))
+
+    streaked = [entry.index for entry in records if entry.index not in without_streaks]
+    left = apart_from(streaked, without_streaks, stack.positions_mm)
+    stack.upright(volume.voxels)[left] = stack.voxels[left]
+    stack.upright(generated.voxels)[left] = 0
+    record.slices += [entry for entry in records if entry.index not in left]
+    record.account_for_metal(indices, left)
+    return Result(volume=volume, generated=generated, metal=implant, record=record)
+
+
+def _extend(truncation: Truncation, advance: Advance) -> Extended:
+    verdict = truncation.judge()
+    outliner = truncation.outline(verdict, advance)
+    extended = truncation.assemble(verdict, outliner, advance)
+    return dataclasses.replace(extended, notes=verdict.notes + extended.notes)
+
+
+def _register(
+    earlier: Stack,
+    scan: CutScan,
+    chosen: list[int],
+    cut: list[int],
+    prior: Prior | None,
+    record: Record,
+    advance: Advance,
+) -> Reference:
+    """Lay an earlier scan onto this one. Where its own field cuts the patient, that is extended first."""
+    from ..truncation.reference import Reference  # importing scipy.signal takes another second
+    from ..truncation.scan import CutScan
+    from ..truncation.volume import Truncation
+
+    reference = Reference(scan, earlier, chosen, sorted(set(cut) & set(chosen)), advance)
+    field = find_field(earlier)
+    used = list(reference.used_slices())
+    if prior and (own_cut := cut_slices(earlier, field, used)):
+        settings = dataclasses.replace(record.settings, fov_mm=None, inside="auto")
+        truncation = Truncation(CutScan(earlier, field, scan.backend), settings, prior, used, own_cut, [])
+        extension = _extend(truncation, lambda _: advance(0)).extension
+        marks = earlier.blank(np.uint8)
+        if earlier.volume.generated is not None:
+            marks = dataclasses.replace(marks, voxels=earlier.volume.generated)
+        whole = extension.result(Result(volume=earlier.volume, generated=marks, record=record))
+        reference.use(earlier.holding(dataclasses.replace(whole.volume, generated=whole.generated.voxels)))
+    record.found |= {"reference_match": reference.match, "reference_bend_mm": reference.bend_mm}
+    record.notes.append(
+        f"The outside of {len(reference.covered)} of {len(chosen)} slices was copied from the reference, which "
+        f"correlates with the scan by {reference.match:.2f}."
+    )
+    return reference
 
 
 def _check_truncation(settings: Settings) -> None:

@@ -58,11 +58,8 @@ class Searcher:
             steps = settings.steps, min(settings.steps, max(steps[1], settings.steps // 3))
         self._steps = steps
         self.searches = self._random or steps[0] > 0
+        self.chain_length = CHAIN_LENGTH if self._chained and self.searches else 1
         self._previous: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def batches(self, indices: Sequence[int], positions_mm: np.ndarray, width: int) -> Iterator[list[int]]:
-        length = CHAIN_LENGTH if self._chained and self.searches else 1
-        return chain_batches(indices, positions_mm, length, width)
 
     def solve(
         self, indices: list[int], estimate: Encoding, make_misfit: Callable[[], Misfit]

@@ -23,6 +23,7 @@ class Completion:
 
     def __init__(self, scanned: Rays, reach_mm: float, step: float) -> None:
         before, after = _missing_bins(scanned, reach_mm)
+        self.added_bins = before, after
         self._window = slice(None), slice(len(scanned.angles)), slice(before, before + scanned.bins)
         self.rays = dataclasses.replace(
             scanned,

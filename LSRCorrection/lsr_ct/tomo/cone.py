@@ -1,9 +1,14 @@
-"""Cone-beam back projection, and with it the reconstruction of Feldkamp, Davis and Kress (JOSA A 1984).
+"""The projector of a circular cone-beam scan, with the reconstruction of Feldkamp, Davis and Kress (JOSA A 1984).
+
+A row's *height* is where its rays pass the axis of rotation, in mm from the source's plane. A point's *depth* is its
+distance from the source along the central ray.
 
 All voxels of one pixel meet the detector in the same bins, and all pixels at one depth in the same rows. So each view
 is first resampled from rows to slices once for each thin layer of depth. Back projection then interpolates whole
 columns of slices from that table, which `embedding_bag` does many times faster than a look-up for each voxel.
 """
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 
@@ -14,11 +19,54 @@ from torch.nn import functional
 
 from .fbp import TURN, ramp_filter, redundancy_weights, view_shares
 from .geometry import Grid, Rays, centred, layer_count, tilt_cosines, z_interpolation
+from .projector import Projector
 
 _SLAB = 32  # slices that share their layers
-_PIXELS_AT_ONCE = 1 << 14
-_ROWS_A_SLICE = 1.25
-_BINS_A_PIXEL = 4 / 3  # finer bins are merged: they would add noise and no detail
+_PIXELS_AT_ONCE, _SAMPLES_AT_ONCE, _VIEWS_AT_ONCE = 1 << 14, 1 << 18, 12  # so that the temporaries stay in the cache
+_ROWS_A_SLICE, _BINS_A_PIXEL = 1.25, 4 / 3  # finer rows and bins are merged: they would add noise and no detail
+
+
+@dataclass(frozen=True, eq=False)
+class ConeProjector(Projector):
+    """A whole scan seldom fits in memory, so `projection` and `back_projection` take a few views at a time.
+
+    Attributes:
+        z_mm: The slices, which are `slice_mm` thick. The first and the last go on without end.
+        heights_mm: The rows. Beyond the first and the last, those are repeated.
+    """
+
+    grid: Grid
+    z_mm: np.ndarray
+    slice_mm: float
+    rays: Rays
+    heights_mm: np.ndarray
+    device: torch.device
+
+    def projection(self, images: Tensor) -> Projection:
+        return Projection(self, images)
+
+    def back_projection(self, filter: str | None = None) -> BackProjection:
+        return BackProjection(self, filter)
+
+    def project(self, images: Tensor) -> Tensor:
+        return self.projection(images)(slice(None), images.new_ones(self.rays.shape, dtype=torch.bool))
+
+    def adjoint(self, sinograms: Tensor) -> Tensor:
+        blank = sinograms.new_zeros(len(self.z_mm), *self.grid.shape)
+        return torch.autograd.functional.vjp(self.project, blank, sinograms)[1]
+
+    def back_project(self, sinograms: Tensor) -> Tensor:
+        return self._summed(sinograms, None)
+
+    def fbp(self, sinograms: Tensor, filter: str = "shepp-logan") -> Tensor:
+        return self._summed(sinograms, filter)
+
+    def _summed(self, sinograms: Tensor, filter: str | None) -> Tensor:
+        sums = self.back_projection(filter)
+        for first in range(0, len(self.rays.angles), _VIEWS_AT_ONCE):
+            views = slice(first, first + _VIEWS_AT_ONCE)
+            sums.add(sinograms[:, views].detach().float(), views)
+        return sums.finish().to(self.device)
 
 
 @dataclass(frozen=True)
@@ -30,24 +78,15 @@ class _Slab:
 
 
 class BackProjection:
-    """Sums blocks of views into slices, counting each line once. Pixels that no bin reaches stay zero.
+    """Sums blocks of views into slices: `ConeProjector.fbp` with a filter, and `back_project` without.
 
-    Args:
-        z_mm: The slices, which are `slice_mm` thick.
-        heights_mm: The rows. Beyond the first and the last, those are repeated.
-        filter: With a filter the sum is FDK. Without, it is the mean over the rays through each voxel's centre.
+    Attributes:
+        seen: The pixels that some bin reaches. The others stay zero.
     """
 
-    def __init__(
-        self,
-        grid: Grid,
-        z_mm: np.ndarray,
-        slice_mm: float,
-        rays: Rays,
-        heights_mm: np.ndarray,
-        filter: str | None,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, projector: ConeProjector, filter: str | None) -> None:
+        grid, z_mm, slice_mm, rays = projector.grid, projector.z_mm, projector.slice_mm, projector.rays
+        heights_mm, device = projector.heights_mm, projector.device
         self._grid, self._rays, self._filter, self._device = grid, rays, filter, device
         source_mm, distance_mm = rays.source_to_centre_mm, grid.distance_mm()
         self.seen = distance_mm < abs(rays.distances_mm).max()
@@ -56,7 +95,7 @@ class BackProjection:
         self._places = self._tensor(np.stack([right[self.seen], -down[self.seen]], 1))
 
         shares, cosines = redundancy_weights(rays) * view_shares(rays, TURN)[:, None], np.cos(rays.fan_angles)
-        self._weights = self._tensor(shares * (cosines if filter else cosines**2 / np.pi))
+        self._weights = self._tensor(shares * (cosines if filter else cosines**2))
         # The filter spreads an offset detector's values over its short side, so that side is padded.
         self._group = max(1, int(min(grid.pixel_mm) / rays.centre_bin_mm / _BINS_A_PIXEL))
         self._pitch_mm = rays.centre_bin_mm * self._group
@@ -162,18 +201,12 @@ def _band(weights: np.ndarray) -> tuple[slice, np.ndarray]:
     return rows, np.ascontiguousarray(weights[:, rows].T)
 
 
-_SAMPLES_AT_ONCE = 1 << 18
+class Projection:
+    """Line integrals of some images, through the circle that fits in their square grid."""
 
-
-class ForwardProjection:
-    """Line integrals through the circle that fits in a square grid. The first and the last slice go on without end.
-
-    Args:
-        images: `[slice, row, column]` at `z_mm`.
-        heights_mm: The rows to project onto.
-    """
-
-    def __init__(self, images: Tensor, grid: Grid, z_mm: np.ndarray, rays: Rays, heights_mm: np.ndarray) -> None:
+    def __init__(self, projector: ConeProjector, images: Tensor) -> None:
+        grid, z_mm, rays, heights_mm = projector.grid, projector.z_mm, projector.rays, projector.heights_mm
+        images = images.to(projector.device)
         self._rays, self._size, self._pixel_mm = rays, grid.shape[0], grid.pixel_mm[0]
         self._table = functional.pad(images.permute(1, 2, 0), (0, 0, 1, 1, 1, 1)).flatten(0, 1).float().contiguous()
         radius_mm, source_mm = min(grid.size_mm[0] / 2, 0.99 * rays.source_to_centre_mm), rays.source_to_centre_mm

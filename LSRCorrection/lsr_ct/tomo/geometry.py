@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import LsrError
+from ..settings import SINOGRAM_FOV_MM, check_size
 
 BEAMS = ("parallel", "fan-flat", "fan-curved")
 
@@ -41,6 +42,26 @@ class Grid:
         """Each pixel's distance from a point, which is given in mm (down, right) of the grid's middle."""
         down, right = (centred(n, mm) - at for n, mm, at in zip(self.shape, self.pixel_mm, centre, strict=True))
         return np.hypot(down[:, None], right).astype(np.float32)
+
+
+def output_grid(size: int, fov_mm: float | None) -> Grid:
+    """The grid on which measured rays are reconstructed."""
+    check_size(size)
+    return Grid.square(size, (fov_mm or SINOGRAM_FOV_MM) / size)
+
+
+def bounding_box(mask: np.ndarray, margin: int = 0) -> tuple[slice, ...]:
+    """The smallest box that holds a mask that is not empty, with a margin as far as the array has room for one.
+
+    >>> bounding_box(np.arange(9) == 1, margin=2)
+    (slice(0, 4, None),)
+    """
+    box = []
+    for axis, count in enumerate(mask.shape):
+        others = tuple(other for other in range(mask.ndim) if other != axis)
+        first, last = np.flatnonzero(mask.any(others))[[0, -1]].tolist()
+        box.append(slice(max(first - margin, 0), min(last + 1 + margin, count)))
+    return tuple(box)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,9 +174,13 @@ class ConeGeometry:
     def heights_mm(self, rows: int) -> np.ndarray:
         return (centred(rows) + self.row_offset_mm / self.row_mm) * self.centre_row_mm
 
+    def slice_count(self, rows: int, slice_mm: float) -> int:
+        """How many slices the detector covers at the axis."""
+        return max(1, round(rows * self.centre_row_mm / slice_mm))
+
     def slices_mm(self, rows: int, slice_mm: float) -> np.ndarray:
-        """The z of the slices that the detector covers at the axis."""
-        return centred(max(1, round(rows * self.centre_row_mm / slice_mm)), slice_mm) + self.heights_mm(rows).mean()
+        """The z of those slices."""
+        return centred(self.slice_count(rows, slice_mm), slice_mm) + self.heights_mm(rows).mean()
 
     def fans(self, group: int = 1) -> ScanGeometry:
         """Each group of rows as if it were a slice of a fan-beam scan."""

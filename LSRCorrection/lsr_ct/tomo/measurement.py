@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import LsrError
 from .fbp import is_half_fan
 from .geometry import ConeGeometry, Rays, ScanGeometry
+from .units import line_integrals, water_mm
 
 _DARKEST_RAY = 30.0  # no detector sees a beam weakened by more than e^30
 _SOLID_MM = 4.0
@@ -95,14 +96,17 @@ class Measurement:
 
     def read(self, indices: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
         """These slices in mm of water with zero for the unmeasured rays, and the measured ones."""
-        known = torch.tensor(self.measured[indices] != 0, device=device)
-        values = torch.tensor(self.values[indices].astype(np.float32), device=device)
-        return torch.where(known, values / self.geometry.mu_water_per_mm, 0), known
+        return self._read(self.values[indices], self.measured[indices], device)
 
-    def replace(self, into: np.ndarray, indices: list[int], rays: Tensor, where: Tensor) -> None:
-        """Write some rays, in mm of water, into a copy of the values."""
-        values = (rays * self.geometry.mu_water_per_mm).cpu().numpy()
-        into[indices] = np.where(where.cpu().numpy(), values, into[indices])
+    def _read(self, values: np.ndarray, measured: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+        known = torch.from_numpy(measured != 0).to(device)
+        rays = torch.from_numpy(np.array(values, np.float32)).to(device)
+        return water_mm(rays, self.geometry.mu_water_per_mm).masked_fill_(~known, 0), known
+
+    def replace(self, into: np.ndarray, place: list[int] | tuple[slice, slice], rays: Tensor, where: Tensor) -> None:
+        """Write some rays, in mm of water, into a copy of the values. `place` is slices, or (rows, views)."""
+        values = line_integrals(rays, self.geometry.mu_water_per_mm).cpu().numpy()
+        into[place] = np.where(where.cpu().numpy(), values, into[place])
 
 
 _RAYS_AT_ONCE = 1 << 21
@@ -145,16 +149,10 @@ class Panel(Measurement):
 
         `values` is a changed copy to read from.
         """
-        known = torch.from_numpy(self.measured[:, views] != 0).to(device)
-        block = torch.from_numpy(np.array((self.values if values is None else values)[:, views], np.float32))
-        return block.to(device).div_(self.cone.mu_water_per_mm).masked_fill_(~known, 0), known
+        return self._read((self.values if values is None else values)[:, views], self.measured[:, views], device)
 
     def copy(self) -> np.ndarray:
         """The values, to be changed. Double precision is kept, so that no measured ray loses a bit."""
         copy = scratch(self.values.shape, np.float64 if self.values.dtype.itemsize > 4 else np.float32)
         copy[:] = self.values
         return copy
-
-    def write(self, into: np.ndarray, place: tuple[slice, slice], rays: Tensor, where: Tensor) -> None:
-        """Write some rays of the rows and views `place`, in mm of water, into a copy of the values."""
-        np.copyto(into[place], (rays * self.cone.mu_water_per_mm).cpu().numpy(), where=where.cpu().numpy())

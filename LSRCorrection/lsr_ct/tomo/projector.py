@@ -1,4 +1,4 @@
-"""What every projector offers: project, adjoint and fbp. All three are differentiable and batched over slices."""
+"""What every projector offers: project, adjoint, back_project and fbp."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ from .fbp import EXACT, ramp_filter, view_shares
 from .geometry import Grid, Rays
 
 Operator = Callable[[Tensor], Tensor]
+
+_CPU_BLOCK, _CUDA_BLOCK = 8, 32  # slices at a time, which bounds the temporaries
+_LEAST_CHORD = 0.25  # pixels of blurred mask that a ray must cross to be in the trace; ringing stays below it
 
 
 class _Linear(torch.autograd.Function):
@@ -30,7 +33,34 @@ class _Linear(torch.autograd.Function):
 
 
 class Projector(ABC):
-    """The X-ray transform from a grid to a set of rays.
+    """The X-ray transform X from a grid to a set of rays, with the same verbs for every geometry.
+
+    Images are `[slice, row, column]`. Sinograms are `[slice, view, bin]`, and for a cone `[row, view, bin]`.
+    """
+
+    grid: Grid
+    rays: Rays
+    device: torch.device
+
+    @abstractmethod
+    def project(self, images: Tensor) -> Tensor:
+        """X f: the line integrals, with lengths in mm. It is differentiable."""
+
+    @abstractmethod
+    def adjoint(self, sinograms: Tensor) -> Tensor:
+        """The transpose of `project`, so that <X f, p> = <f, adjoint(p)>."""
+
+    @abstractmethod
+    def back_project(self, sinograms: Tensor) -> Tensor:
+        """The integral over half a turn of the rays through each pixel, so a sinogram of ones gives pi."""
+
+    @abstractmethod
+    def fbp(self, sinograms: Tensor, filter: str = "shepp-logan") -> Tensor:
+        """Filtered back projection, which undoes `project`. For a cone it is FDK."""
+
+
+class SliceProjector(Projector):
+    """A projector of parallel rays or fans. It takes any number of slices, and all its verbs are differentiable.
 
     Attributes:
         parallel: A projector of parallel rays that see the same lines. It is the quicker one for repeated use.
@@ -39,15 +69,15 @@ class Projector(ABC):
     parallel: ParallelProjector
 
     def __init__(self, grid: Grid, rays: Rays, device: torch.device) -> None:
-        self.grid, self.rays, self.device = grid, rays, device
-        self._block = 8 if device.type == "cpu" else 32  # slices at a time, which bounds the temporaries
+        self.grid = grid
+        self.rays = rays
+        self.device = device
+        self._block = _CPU_BLOCK if device.type == "cpu" else _CUDA_BLOCK
 
     def project(self, images: Tensor) -> Tensor:
-        """Line integrals `[slice, view, bin]` of images `[slice, row, column]`, with lengths in mm."""
         return _Linear.apply(images, self._project, self._adjoint, self._block)
 
     def adjoint(self, sinograms: Tensor) -> Tensor:
-        """The transpose of `project`."""
         return _Linear.apply(sinograms, self._adjoint, self._project, self._block)
 
     def to_parallel(self, sinograms: Tensor) -> Tensor:
@@ -58,21 +88,13 @@ class Projector(ABC):
         return sinograms
 
     @abstractmethod
-    def back_project(self, sinograms: Tensor) -> Tensor:
-        """The integral over half a turn of the rays through each pixel."""
-
-    @abstractmethod
-    def fbp(self, sinograms: Tensor, filter: str = "shepp-logan") -> Tensor:
-        """Filtered back projection."""
-
-    @abstractmethod
     def _project(self, images: Tensor) -> Tensor: ...
 
     @abstractmethod
     def _adjoint(self, sinograms: Tensor) -> Tensor: ...
 
 
-class ParallelProjector(Projector):
+class ParallelProjector(SliceProjector):
     """A projector of parallel rays, whose adjoint serves as the back projection."""
 
     band_limited = False
@@ -99,4 +121,4 @@ def metal_trace(mask: Tensor, projector: Projector) -> Tensor:
         padded = torch.nn.functional.pad(soft, (0, 0, 1, 1) if axis == 1 else (1, 1))
         count = soft.shape[axis]
         soft = soft / 2 + (padded.narrow(axis, 0, count) + padded.narrow(axis, 2, count)) / 4
-    return projector.project(soft) > 0.25 * max(projector.grid.pixel_mm)
+    return projector.project(soft) > _LEAST_CHORD * max(projector.grid.pixel_mm)

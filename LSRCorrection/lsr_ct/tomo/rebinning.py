@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .fbp import TURN, Sweep, redundancy_weights
 from .geometry import Grid, Rays
-from .projector import ParallelProjector, Projector
+from .projector import ParallelProjector, SliceProjector
 from .sparse import SparseMatrix
 
 _SINC_REACH = 8
@@ -57,7 +57,7 @@ def parallel_equivalent(rays: Rays, grid: Grid) -> Rays:
     return Rays.parallel(int(views), 2 * int(reach_mm / rays.centre_bin_mm) + 2 * _SINC_REACH, rays.centre_bin_mm)
 
 
-class RebinningProjector(Projector):
+class RebinningProjector(SliceProjector):
     """Any rays, by way of a parallel projector."""
 
     def __init__(

@@ -44,6 +44,17 @@ def blur(slices: Tensor, sigma: float | tuple[float, float]) -> Tensor:
     return slices
 
 
+def masked_blur(values: Tensor, weights: Tensor, sigma: float | tuple[float, float], least: float = 1e-3) -> Tensor:
+    """The local mean of the weighted values, G * (w f) / max(G * w, least): a normalised convolution.
+
+    It fades to zero where the blurred weights fall below `least`.
+
+    >>> masked_blur(torch.tensor([[2.0, 99.0, 2.0]]), torch.tensor([[True, False, True]]), (0, 0.5))
+    tensor([[2., 2., 2.]])
+    """
+    return blur(values * weights, sigma) / blur(weights, sigma).clamp(min=least)
+
+
 def dilate(mask: Tensor, pixels: int = 1) -> Tensor:
     """Dilate the last two axes by a square."""
     for axis in (-2, -1):

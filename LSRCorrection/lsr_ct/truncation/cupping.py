@@ -19,6 +19,7 @@ from torch import Tensor
 from ..prior.checks import mean_over
 from ..prior.skin import SPOKES, spoke_angles
 from ..tomo.resampling import dilate
+from ..tomo.units import HU_PER_WATER
 from ..volume.stack import Stack
 from .field import Field
 from .scan import CutScan, sample
@@ -82,7 +83,7 @@ class Evidence:
             return cls(0, 0, air, rim, unbiased)
         smooth = edge.smoothed(image, DENOISING_MM)[soft]
         bias = edge.biases.draw(fit)[soft]
-        return cls(1000 * float(bias.std()), _entropy(smooth) - _entropy(smooth - bias), air, rim, unbiased)
+        return cls(HU_PER_WATER * float(bias.std()), _entropy(smooth) - _entropy(smooth - bias), air, rim, unbiased)
 
 
 def _has_thin_rim(scan: CutScan, index: int, image: Tensor) -> bool:
@@ -99,7 +100,7 @@ def _has_thin_rim(scan: CutScan, index: int, image: Tensor) -> bool:
 
 
 def _entropy(values: Tensor) -> float:
-    hu = (1000 * (values - values.median())).clamp(-1500, 1500).round().long() + 1500
+    hu = (HU_PER_WATER * (values - values.median())).clamp(-1500, 1500).round().long() + 1500
     counts = ndimage.gaussian_filter1d(np.bincount(hu.cpu().numpy(), minlength=3001).astype(float), HISTOGRAM_BLUR_HU)
     return float(special.entr(counts / counts.sum()).sum())
 

@@ -11,9 +11,9 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
-from ..pipelines.run import Run
 from ..prior.skin import MARGIN_MM, SPOKES, air_depth_mm, load_skin, sample_radii, spoke_angles
 from ..tomo.geometry import Grid
+from ..tomo.units import hounsfield
 from .couch import Couch
 from .extension import Extension
 from .field import LEAST_CUT_MM
@@ -47,11 +47,13 @@ PRIOR_REACH = 2.5  # in expected errors: how far from the network's skin the pri
 class Outliner:
     """Estimates each slice's outline with `see`, and then draws them, each with its neighbours' help."""
 
-    def __init__(self, run: Run, scan: CutScan, outpainter: Outpainter, *, cupped: bool) -> None:
-        self._run, self._scan, self._outpainter = run, scan, outpainter
-        self._network = load_skin(run.device)
+    def __init__(self, scan: CutScan, outpainter: Outpainter, *, cupped: bool) -> None:
+        self._scan, self._outpainter = scan, outpainter
+        self._network = load_skin(scan.backend.device)
         self._even_mm = CUPPED_EVEN_ERROR_MM if cupped else EVEN_ERROR_MM
-        self._coarse, self._fine = (scan.directions(spoke_angles(n, run.device)) for n in (SPOKES, FINE_SPOKES))
+        self._coarse, self._fine = (
+            scan.directions(spoke_angles(n, scan.backend.device)) for n in (SPOKES, FINE_SPOKES)
+        )
         self._skins: dict[int, Tensor] = {}  # the skin's radius times its weight, and the weight
         self._edge_values: dict[int, Tensor] = {}
         self._outlines: dict[int, tuple[Tensor, Tensor]] = {}
@@ -120,7 +122,7 @@ class Outliner:
         fine = functional.interpolate(ring, scale_factor=(1, ratio), mode="bicubic").flatten()[2 * ratio : -2 * ratio]
         arc_mm = float(self._scan.edge_mm(index, self._fine).mean()) * 2 * np.pi / FINE_SPOKES
         solid = (self._edge_values[index] > SOLID).cpu().numpy()
-        return self._run.tensor(anchored(fine.cpu().numpy(), solid, arc_mm))
+        return self._scan.backend.tensor(anchored(fine.cpu().numpy(), solid, arc_mm))
 
     def _outline(self, index: int) -> tuple[Tensor, Tensor]:
         """The edge's distance along the fine spokes, and the skin's beyond it."""
@@ -189,8 +191,8 @@ def anchored(beyond_mm: np.ndarray, solid: np.ndarray, arc_mm: float) -> np.ndar
 class Painter:
     """Puts the outliner's patient and the couch into an extension's new pixels."""
 
-    def __init__(self, run: Run, scan: CutScan, extension: Extension, outliner: Outliner, images: list[Tensor]) -> None:
-        self._run, self._extension, self._outliner = run, extension, outliner
+    def __init__(self, scan: CutScan, extension: Extension, outliner: Outliner, images: list[Tensor]) -> None:
+        self._backend, self._extension, self._outliner = scan.backend, extension, outliner
         self._origin = scan.origin
         stack, upright = scan.stack, np.exp(-1j * scan.stack.roll)
         at = (places(extension.grid) + extension.shift - scan.origin) * upright
@@ -204,13 +206,13 @@ class Painter:
 
     def paint(self, index: int, image: Tensor, *, is_cut: bool) -> np.ndarray:
         """The HU of a slice's new pixels."""
-        new, run = self._extension.new(index), self._run
+        new, tensor = self._extension.new(index), self._backend.tensor
         density = np.zeros(new.shape, np.float32)
         for sheet, present in zip(self._sheets, self._couch.present(image[0].cpu().numpy()), strict=True):
             if present:
                 np.maximum(density, sheet, out=density)
         if is_cut:
             near = new & (self._radius_mm < self._outliner.reach_mm(index, self._origin) + 5)
-            value, share = self._outliner.draw(index, run.tensor(self._radius_mm[near]), run.tensor(self._angle[near]))
-            density[near] = torch.lerp(run.tensor(density[near]), value, share).cpu().numpy()
-        return 1000 * (density[new] - 1)
+            value, share = self._outliner.draw(index, tensor(self._radius_mm[near]), tensor(self._angle[near]))
+            density[near] = torch.lerp(tensor(density[near]), value, share).cpu().numpy()
+        return hounsfield(density[new])

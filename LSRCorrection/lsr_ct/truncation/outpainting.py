@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..device import slices_at_once
-from ..pipelines.run import Run
 from ..prior.checks import misfit_hu, why_not_extend
-from ..prior.prior import TRAINED_RANGE, cut_to_field
-from ..prior.search import SearchBudget, pixel_misfit
+from ..prior.prior import TRAINED_RANGE, Prior, cut_to_field
+from ..prior.search import SearchBudget, Searcher, pixel_misfit
+from ..settings import Settings
 from ..tomo.resampling import Resampler, blur
 from .scan import CutScan
 
@@ -37,20 +37,23 @@ class Outpainter:
         steps: The search steps spent on each slice that was searched.
     """
 
-    def __init__(self, run: Run, scan: CutScan) -> None:
-        self._run, self._scan, self._searcher = run, scan, run.searcher(BUDGET)
-        stack, field, taught_mm = scan.stack, scan.field, run.prior.canvas().size_mm[0]
+    def __init__(self, prior: Prior, settings: Settings, scan: CutScan) -> None:
+        self._prior, self._scan, self._searcher = prior, scan, Searcher(prior, settings, BUDGET)
+        backend = scan.backend
+        stack, field, taught_mm = scan.stack, scan.field, prior.canvas().size_mm[0]
         width_mm = min(2 * field.radius_mm, max(stack.grid.size_mm))
         zoom = max(1, (width_mm + 60) / taught_mm)
         self._canvases = [
-            Resampler(stack.grid, run.prior.canvas(zoom * z), run.device, field.centre, stack.roll)
+            Resampler(stack.grid, prior.canvas(zoom * z), backend.device, field.centre, stack.roll)
             for z in ZOOMS
             if z > ZOOMS[-1] or z * zoom * taught_mm > width_mm + 40
         ]
         self.canvas = self._canvases[0]
-        self._between = [Resampler(self.canvas.grid, canvas.grid, run.device) for canvas in self._canvases]
+        self._between = [Resampler(self.canvas.grid, canvas.grid, backend.device) for canvas in self._canvases]
         inside = (
-            blur(self.canvas.to_target(run.tensor(field.inside(stack.grid))[None]) > 0.01, 2.0).mul_(2).clamp_(max=1)
+            blur(self.canvas.to_target(backend.tensor(field.inside(stack.grid))[None]) > 0.01, 2.0)
+            .mul_(2)
+            .clamp_(max=1)
         )
         self._reaches = [torch.ones_like(inside), self._between[1].reach, inside]
         self._passes: dict[int, dict[View, Tensor]] = {}
@@ -74,13 +77,13 @@ class Outpainter:
     def look(self, planned: Mapping[int, Sequence[View]]) -> None:
         """Encode slices in those of their views that they have not had yet."""
         wanted = [(i, view) for i, views in planned.items() for view in views if view not in self._passes.get(i, {})]
-        width = slices_at_once(self._run.device, 1)
+        width = slices_at_once(self._scan.backend.device, 1)
         for batch in (wanted[first : first + width] for first in range(0, len(wanted), width)):
             seen = [
                 [_mirrored(plane, mirror) for plane in self._seen(index, self._scan.read(index), zoom)]
                 for index, (zoom, mirror) in batch
             ]
-            answers = self._run.prior.encode(*map(torch.cat, zip(*seen, strict=True))).images
+            answers = self._prior.encode(*map(torch.cat, zip(*seen, strict=True))).images
             for (index, (zoom, mirror)), answer in zip(batch, answers.split(1), strict=True):
                 answer = _mirrored(answer, mirror)
                 on_canvas = self._between[zoom].to_source(answer) if zoom else answer
@@ -89,7 +92,7 @@ class Outpainter:
     def search(self, index: int, unbiased: Callable[[int], Tensor]) -> None:
         """Refine a slice's answer against its own pixels, if the settings or the model ask for a search."""
         if self._searcher.searches:
-            estimate = self._run.prior.encode(*self._seen(index, self._scan.read(index)))
+            estimate = self._prior.encode(*self._seen(index, self._scan.read(index)))
             found, steps = self._searcher.solve(
                 [index], estimate, lambda: pixel_misfit(*self._seen(index, unbiased(index)))
             )
@@ -128,7 +131,7 @@ class Outpainter:
 
     def why_not(self, unbiased: dict[int, Tensor]) -> str | None:
         """The reason not to extend slices like these, which have been looked at, if there is one."""
-        if not self._run.prior.architecture.reads_damage:
+        if not self._prior.architecture.reads_damage:
             return None
         images = torch.cat([self._mean({index: 1.0}) for index in unbiased])
         seen, shown = map(torch.cat, zip(*(self._seen(*item) for item in unbiased.items()), strict=True))

@@ -12,9 +12,10 @@ from scipy import ndimage
 from torch import Tensor
 
 from ..errors import LsrError
-from ..pipelines.run import Run
+from ..record import Advance
 from ..tomo.geometry import Grid, centred
-from ..tomo.resampling import Resampler, blur
+from ..tomo.resampling import Resampler, blur, masked_blur
+from ..tomo.units import attenuation, hounsfield
 from ..volume.stack import Stack
 from ..volume.volume import COPIED
 from .extension import GENERATED, Extension
@@ -45,13 +46,13 @@ class Reference:
         reach_mm: How far from the field's centre the reference's patient reaches.
     """
 
-    def __init__(self, run: Run, scan: CutScan, stack: Stack, wanted: list[int], cut: list[int]) -> None:
-        self._run, self._scan = run, scan
+    def __init__(self, scan: CutScan, stack: Stack, wanted: list[int], cut: list[int], advance: Advance) -> None:
+        self._scan, self._backend = scan, scan.backend
         self.use(stack)
         self._has_rim = any(scan.edge(index).has_rim(scan.read(index)) for index in cut[:: max(1, len(cut) // 4)])
         sides = np.divide(scan.stack.grid.size_mm, PIXEL_MM).astype(int) + 12
         self._grid = Grid((int(sides[0]), int(sides[1])), (PIXEL_MM, PIXEL_MM))
-        self._shrink = Resampler(scan.stack.grid, self._grid, run.device)
+        self._shrink = Resampler(scan.stack.grid, self._grid, scan.backend.device)
         keys = _every(scan.stack, list(range(scan.stack.count)), VOXEL_MM)
         seen = {index: self._seen(index) for index in keys}
         images, known = (torch.cat(planes).cpu().numpy() for planes in zip(*seen.values(), strict=True))
@@ -70,7 +71,7 @@ class Reference:
         sums = np.zeros(5)
         for index in _every(scan.stack, self.covered, BEND_SPACING_MM):
             sums += self._fit_bend(index, *(seen.get(index) or self._seen(index)))
-            run.report([], 0)
+            advance(0)
         self.match = float(sums[0] / np.sqrt(sums[1] * sums[2] + 1e-12))
         self.bend_mm = float(sums[3] / max(sums[4], 1))
         if not self.match >= LEAST_MATCH:
@@ -87,8 +88,13 @@ class Reference:
 
     def _coarse(self, stack: Stack) -> Slices:
         grid = Grid.square(int(max(stack.grid.size_mm) / VOXEL_MM) + 1, VOXEL_MM)
-        shrink, keys = Resampler(stack.grid, grid, self._run.device), _every(stack, list(range(stack.count)), VOXEL_MM)
-        images = [shrink.to_target(self._run.images(stack.hu([index])).clamp_(0, 2)).cpu().numpy() for index in keys]
+        shrink, keys = (
+            Resampler(stack.grid, grid, self._backend.device),
+            _every(stack, list(range(stack.count)), VOXEL_MM),
+        )
+        images = [
+            shrink.to_target(self._backend.images(stack.hu([index])).clamp_(0, 2)).cpu().numpy() for index in keys
+        ]
         return Slices.of(stack, np.concatenate(images), grid, keys)
 
     def _seen(self, index: int) -> tuple[Tensor, Tensor]:
@@ -107,33 +113,35 @@ class Reference:
 
     def _density(self, points: np.ndarray) -> np.ndarray:
         scale = self._stack.scale
-        return (scale.hu_of(self._slices.at(points, scale.air)) / 1000 + 1).clip(0)
+        return attenuation(scale.hu_of(self._slices.at(points, scale.air))).clip(0)
 
     def _gaussians(self, grid: Grid, shift: complex = 0) -> list[Tensor]:
         """`[row, knot]` and `[column, knot]`, whose products are the Gaussians on a grid."""
         axes = zip(grid.shape, grid.pixel_mm, (shift.imag, shift.real), self._knots, strict=True)
         apart = [(centred(n, mm)[:, None] + at - knots) / BEND_WIDTH_MM for n, mm, at, knots in axes]
-        return [self._run.tensor(np.exp(-(distance**2) / 2).astype(np.float32)) for distance in apart]
+        return [self._backend.tensor(np.exp(-(distance**2) / 2).astype(np.float32)) for distance in apart]
 
     def _fit_bend(self, index: int, image: Tensor, known: Tensor) -> list[float]:
         """Gauss-Newton steps on the difference in detail. Returns the sums from which `match` and `bend_mm` follow."""
-        grid, run, at = self._grid, self._run, places(self._grid)
+        grid, backend, at = self._grid, self._backend, places(self._grid)
         fine = Grid((2 * grid.shape[0], 2 * grid.shape[1]), (PIXEL_MM / 2, PIXEL_MM / 2))
-        rigid = torch.nn.functional.avg_pool2d(run.tensor(self._density(self._points(index, places(fine))))[None], 2)
-        fixed, moving = (run.tensor(contrast(x.cpu().numpy())) for x in (image, rigid))
+        rigid = torch.nn.functional.avg_pool2d(
+            backend.tensor(self._density(self._points(index, places(fine))))[None], 2
+        )
+        fixed, moving = (backend.tensor(contrast(x.cpu().numpy())) for x in (image, rigid))
         rows, columns = self._gaussians(grid)
         used = known[0] > 0
         row, column = used.nonzero(as_tuple=True)
         basis = (rows[row, :, None] * columns[column, None]).flatten(1)
         heights = basis.new_zeros(2 * basis.shape[1])
-        ridge = STIFFNESS * torch.eye(len(heights), device=run.device)
+        ridge = STIFFNESS * torch.eye(len(heights), device=backend.device)
 
         def mean(values: Tensor, mm: float) -> Tensor:
-            return blur(values * known, mm / PIXEL_MM) / blur(known, mm / PIXEL_MM).clamp(min=1e-3)
+            return masked_blur(values, known, mm / PIXEL_MM)
 
         def bent() -> tuple[Tensor, Tensor]:
             bend = torch.complex(*(rows @ heights.view(2, rows.shape[1], -1) @ columns.T))
-            return sample(moving, grid, run.tensor(at) + bend)[None], bend
+            return sample(moving, grid, backend.tensor(at) + bend)[None], bend
 
         for blur_mm in BLURS_MM:
             moved = bent()[0]
@@ -159,7 +167,7 @@ class Reference:
 
     def inside(self, index: int) -> Tensor:
         """The reference on the scan's grid."""
-        return self._run.tensor(self._density(self._bent_points(index, self._scan.stack.grid)))[None]
+        return self._backend.tensor(self._density(self._bent_points(index, self._scan.stack.grid)))[None]
 
     def outside(self, index: int, extension: Extension, image: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The HU and the marks of a slice's new pixels. What the reference holds as generated stays generated.
@@ -171,14 +179,14 @@ class Reference:
         points = self._bent_points(index, grid, extension.shift)
         density = self._density(points)
         marks = 0 if self._marks is None else self._marks.at(points[new], order=0)
-        guess = self._run.tensor(density[extension.window])
+        guess = self._backend.tensor(density[extension.window])
         both = self._scan.edge(index).known & (image[0] > 0.7) & (guess > 0.7)
         planes = image.new_zeros(2, *grid.shape)
         difference = (image[0] - guess).clamp(-LARGEST_SEAM, LARGEST_SEAM)
         planes[(slice(None), *extension.window)] = torch.stack([difference * both, both])
         step, weight = blur(planes, SEAM_MM / max(grid.pixel_mm)).cpu().numpy()[:, new]
         density = density[new] + density[new].clip(max=1) * step / (weight + 0.03)
-        return 1000 * (density - 1), np.where(marks == GENERATED, GENERATED, COPIED)
+        return hounsfield(density), np.where(marks == GENERATED, GENERATED, COPIED)
 
     def used_slices(self) -> range:
         """The reference's slices from which the covered ones are copied."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..prior.prior import TRAINED_RANGE
 from ..tomo.geometry import Grid
 from ..tomo.interior import InteriorBiases
-from ..tomo.resampling import blur, dilate
+from ..tomo.resampling import dilate, masked_blur
 from .field import Field
 
 FAINTEST_RIM = 0.2  # scans without one gave up to 0.13
@@ -23,7 +23,6 @@ class FieldEdge:
 
     def __init__(self, grid: Grid, field: Field, known: Tensor) -> None:
         self.known, self._grid, self._field = known, grid, field
-        self._weights: dict[tuple[float, float], Tensor] = {}
 
     @cached_property
     def biases(self) -> InteriorBiases:
@@ -66,9 +65,7 @@ class FieldEdge:
     def smoothed(self, scan: Tensor, sigma_mm: float) -> Tensor:
         """A Gaussian blur that takes nothing from beyond the edge."""
         sigma = sigma_mm / self._grid.pixel_mm[0], sigma_mm / self._grid.pixel_mm[1]
-        if sigma not in self._weights:
-            self._weights[sigma] = blur(self.known, sigma).clamp(min=1e-3)
-        return blur(scan * self.known, sigma) / self._weights[sigma]
+        return masked_blur(scan, self.known, sigma)
 
 
 def _floor(scan: Tensor) -> Tensor:
@@ -77,4 +74,4 @@ def _floor(scan: Tensor) -> Tensor:
 
 def _nearby(values: Tensor, where: Tensor) -> Tensor:
     """The local mean of the marked pixels, fading to zero some ten pixels from them."""
-    return blur(values * where, 4.0) / blur(where, 4.0).clamp(min=0.02)
+    return masked_blur(values, where, 4.0, 0.02)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..pipelines.run import Run
+from ..tomo.backends import Backend
 from ..tomo.geometry import Grid, centred
 from ..volume.stack import Stack
 from .field import Field
@@ -29,8 +29,8 @@ class CutScan:
         slice_mm: The typical distance between slices.
     """
 
-    def __init__(self, run: Run, stack: Stack, field: Field) -> None:
-        self._run, self.stack, self.field = run, stack, field
+    def __init__(self, stack: Stack, field: Field, backend: Backend) -> None:
+        self.stack, self.field, self.backend = stack, field, backend
         self.slice_mm = float(np.median(abs(np.diff(stack.positions_mm)))) if stack.count > 1 else POOLING_MM
         self.centre = complex(*field.centre[::-1])
         shown = places(stack.grid)[field.inside(stack.grid)]
@@ -39,7 +39,7 @@ class CutScan:
 
     def read(self, index: int) -> Tensor:
         """`[1, row, column]` of attenuation relative to water."""
-        return self._run.images(self.stack.hu([index]))
+        return self.backend.images(self.stack.hu([index]))
 
     def edge(self, index: int) -> FieldEdge:
         return self._edge_of(self.field.at(index))
@@ -47,7 +47,7 @@ class CutScan:
     def _make_edge(self, own: Field) -> FieldEdge:
         # Where a cone-beam volume narrows, its rays still end at the full radius.
         rays_end = dataclasses.replace(own, radius_mm=self.field.radius_mm)
-        return FieldEdge(self.stack.grid, rays_end, self._run.tensor(own.inside(self.stack.grid)))
+        return FieldEdge(self.stack.grid, rays_end, self.backend.tensor(own.inside(self.stack.grid)))
 
     def neighbours(self, index: int, among: Collection[int]) -> dict[int, float]:
         """Gaussian weights, which add up to 1, for those of some slices that lie near this one."""

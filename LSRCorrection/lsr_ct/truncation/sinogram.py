@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..pipelines.run import Run, slice_records
 from ..prior.checks import misfit_hu, why_not_extend, why_not_trust
-from ..prior.prior import Encoding, ray_coverage
-from ..prior.search import Misfit, SearchBudget, haze_penalty, pixel_misfit, ray_misfit, weighted_sum
-from ..record import SliceRecord
-from ..settings import TRUNCATION_METHODS
+from ..prior.prior import Encoding, Prior, ray_coverage
+from ..prior.search import Misfit, SearchBudget, Searcher, haze_penalty, pixel_misfit, ray_misfit, weighted_sum
+from ..record import SliceRecord, slice_records
+from ..settings import Settings
+from ..tomo.backends import Backend
 from ..tomo.completion import Completion
 from ..tomo.fbp import TURN, Sweep
-from ..tomo.geometry import Rays
 from ..tomo.inpainting import interpolate_gaps, nearest_measured, taper
 from ..tomo.measurement import Measurement
-from ..tomo.resampling import CoarseRays, Resampler, blur
+from ..tomo.resampling import CoarseRays, Resampler, masked_blur
 from .baselines import complete_classically
 
 BUDGET = SearchBudget(first_steps=30, next_steps=10, pull=5e-5, rate=0.1)
@@ -31,66 +30,55 @@ PATIENT_RADIUS_MM = 256.0
 SPARSE_STEP = np.radians(1.0)
 
 
-class Filler:
-    """Decides which rays a full scan would add, and what fills them."""
+def patient_radius_mm(scan: Measurement) -> float:
+    """How far from the isocentre the patient may reach."""
+    return max(PATIENT_RADIUS_MM, scan.radius_mm + 50) if scan.truncated else scan.radius_mm
 
-    def __init__(self, run: Run, measurement: Measurement) -> None:
-        self._task = "truncation" if measurement.truncated else "missing-rays"
-        reach_mm = (
-            max(PATIENT_RADIUS_MM, measurement.radius_mm + 50) if measurement.truncated else measurement.radius_mm
-        )
-        self.completion = completion = Completion(
-            measurement.geometry.rays, reach_mm * measurement.truncated, SPARSE_STEP if run.learned else TURN
-        )
-        self._method, self._learned, self.searcher = "water-cylinder", None, None
-        if completion.rays == measurement.geometry.rays and measurement.measured.all():
-            if not run.settings.metal:
-                run.note("No ray is missing and the patient lies inside the field, so the scan was only reconstructed.")
-            return
-        if not run.learned:
-            self._method = self._method if run.settings.metal else run.settings.method_for(TRUNCATION_METHODS)
-            return
-        used = completion.widen(torch.from_numpy(measurement.used)[None])[0].numpy()
-        zoom = max(0.6, (reach_mm + 6 * (not measurement.truncated)) / (run.prior.canvas().size_mm[0] / 2))
-        learned = LearnedCompletion(run, completion.rays, used, zoom, truncated=measurement.truncated)
-        if measurement.truncated and used.any(1).all() and run.prior.architecture.reads_damage:
-            sample = sorted({len(measurement) * sixth // 6 for sixth in (1, 3, 5)})
-            if cause := learned.why_not(*map(completion.widen, measurement.read(sample, run.device))):
-                run.note(f"The model does not fit this scan ({cause}), so water cylinders extended it.")
-                return
-        self._learned, self.searcher = learned, learned.searcher
+
+def full_scan(scan: Measurement, *, learned: bool) -> Completion:
+    """The rays that a full scan would have had. Only the prior can fill whole views."""
+    return Completion(scan.geometry.rays, patient_radius_mm(scan) * scan.truncated, SPARSE_STEP if learned else TURN)
+
+
+class Filler:
+    """Fills a scan's missing rays among those of `completion`, from the prior or by a classical method's name."""
+
+    def __init__(self, scan: Measurement, completion: Completion, method: LearnedCompletion | str) -> None:
+        self.completion, self._method = completion, method
+        self._task = "truncation" if scan.truncated else "missing-rays"
+        self.searcher = None if isinstance(method, str) else method.searcher
 
     def fill(self, sinograms: Tensor, measured: Tensor, indices: list[int]) -> tuple[Tensor, list[SliceRecord]]:
         if measured.all():
             return sinograms, []
-        if self._learned:
-            return self._learned(sinograms, measured, indices, self._task)
+        if not isinstance(self._method, str):
+            return self._method(sinograms, measured, indices, self._task)
         completed = complete_classically(self._method, sinograms, measured, self.completion.rays)
         return completed, slice_records(indices, self._task, self._method)
 
 
 class LearnedCompletion:
-    """Fills unmeasured rays from the prior (Eq. 2 and 3 of Kabelac et al., Med Phys 2025).
+    """Fills unmeasured rays from the prior (Eq. 2 and 3 of Kabelac et al., Med Phys 2025)."""
 
-    Args:
-        used: `[view, bin]`, true for the rays that any slice measured.
-        zoom: Of the prior's canvas, which must hold everything that the rays cross.
-    """
-
-    def __init__(self, run: Run, rays: Rays, used: np.ndarray, zoom: float, *, truncated: bool) -> None:
-        self._run, self._rays, self._grid = run, rays, run.prior.canvas(zoom)
+    def __init__(self, prior: Prior, settings: Settings, backend: Backend, scan: Measurement, full: Completion) -> None:
+        rays, truncated = full.rays, scan.truncated
+        used = full.widen(torch.from_numpy(scan.used)[None])[0].numpy()
+        # The canvas must hold everything that the rays cross.
+        zoom = max(0.6, (patient_radius_mm(scan) + 6 * (not truncated)) / (prior.canvas().size_mm[0] / 2))
+        self._prior, self._scan, self._full, self._rays, self._grid = prior, scan, full, rays, prior.canvas(zoom)
         self._truncated = truncated
-        self.searcher = run.searcher(TRUNCATION_BUDGET if truncated else BUDGET)
-        self._wider = Resampler(self._grid, run.prior.canvas(1.1 * zoom), run.device)
+        self._can_be_judged = truncated and used.any(1).all() and prior.architecture.reads_damage
+        self.searcher = Searcher(prior, settings, TRUNCATION_BUDGET if truncated else BUDGET)
+        self._wider = Resampler(self._grid, prior.canvas(1.1 * zoom), backend.device)
         grid, pixel_mm = self._grid, self._grid.pixel_mm[0]
-        self._projector = run.projector(grid, rays)
+        self._projector = backend.projector(grid, rays)
         self._coarse = CoarseRays(rays, used, pixel_mm, np.pi / TAUGHT_VIEWS)
-        self._coarse_projector = run.projector(grid, self._coarse.rays)
+        self._coarse_projector = backend.projector(grid, self._coarse.rays)
         reach_mm = min(abs(rays.distances_mm).max(), grid.size_mm[0] / 2)
-        self._support = run.tensor(grid.distance_mm() < reach_mm - pixel_mm)
+        self._support = backend.tensor(grid.distance_mm() < reach_mm - pixel_mm)
         # The encoder was taught on tapered views that reach the canvas's corners.
         self._wide = Completion(self._coarse.rays, float(np.hypot(*grid.size_mm)) / 2, step=TURN)
-        self._wide_projector = run.projector(grid, self._wide.rays)
+        self._wide_projector = backend.projector(grid, self._wide.rays)
         views = np.pi / Sweep.of(self._coarse.rays, TURN if rays.is_fan else np.pi).step
         self._density = views / TAUGHT_VIEWS if views < 0.4 * TAUGHT_VIEWS else 1.0
 
@@ -104,10 +92,10 @@ class LearnedCompletion:
         wide, projector = self._wide, self._wide_projector
         image = projector.fbp(taper(wide.widen(coarse), wide.widen(weights) > 0, wide.rays), "ram-lak")
         coverage = ray_coverage(projector, wide.widen(weights)) * self._density
-        estimate = self._run.prior.encode(image, coverage, mirror=True)
+        estimate = self._prior.encode(image, coverage, mirror=True)
         if self._truncated:  # the level inside the field rests on the encoder, so a second zoom is averaged in
             seen = self._wider.to_target(image), self._wider.to_target(coverage)
-            other = self._wider.to_source(self._run.prior.encode(*seen, mirror=True).images)
+            other = self._wider.to_source(self._prior.encode(*seen, mirror=True).images)
             estimate = dataclasses.replace(estimate, images=(estimate.images + other) / 2)
         return estimate, image, coverage
 
@@ -116,12 +104,16 @@ class LearnedCompletion:
         trusted = (images > 0.6) & (coverage > 0.9 * coverage.amax((1, 2), keepdim=True))
         return misfit_hu(self._coarse_projector.fbp(residual), trusted, self._grid.pixel_mm[0])
 
-    def why_not(self, sinograms: Tensor, measured: Tensor) -> str | None:
-        """The reason not to extend truncated sinograms like these, if there is one."""
+    def why_not(self) -> str | None:
+        """The reason not to extend this scan, if a few of its slices show one."""
+        if not self._can_be_judged:
+            return None
+        sample = sorted({len(self._scan) * sixth // 6 for sixth in (1, 3, 5)})
+        sinograms, measured = map(self._full.widen, self._scan.read(sample, self._projector.device))
         estimate, image, coverage = self._estimate(*self._coarsen(sinograms, measured))
         inside, pixel_mm = coverage > 0.97 * coverage.amax(), self._grid.pixel_mm[0]
         difference = image - estimate.images
-        unbiased = image - blur(difference * inside, 8 / pixel_mm) / blur(inside, 8 / pixel_mm).clamp(min=1e-3)
+        unbiased = image - masked_blur(difference, inside, 8 / pixel_mm)
         misfits = misfit_hu(unbiased - estimate.images, inside, pixel_mm)
         return why_not_extend(unbiased, estimate.images, inside, pixel_mm, misfits) or why_not_trust(estimate, inside)
 
@@ -145,7 +137,7 @@ class LearnedCompletion:
         images = images * self._support
         generated = self._projector.project(images)
         # Carry the last of the misfit into the generated rays, so that they join the measured ones without a step.
-        residual = blur((sinograms - generated) * measured, (0, 1.5)) / blur(measured, (0, 1.5)).clamp(min=1e-3)
+        residual = masked_blur(sinograms - generated, measured, (0, 1.5))
         fade = torch.exp(past_the_ends(measured) * (-self._rays.centre_bin_mm / FADE_MM))
         generated = generated + interpolate_gaps(residual, measured) * fade
         records = slice_records(indices, task, "lsr", self._misfit_hu(images, coarse, weights, coverage), steps)

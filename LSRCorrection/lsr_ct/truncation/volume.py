@@ -6,19 +6,17 @@ comes from an earlier scan, or else from the prior. Inside the field it only ser
 
 from __future__ import annotations
 
-import dataclasses
-from functools import cached_property
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
 from torch import Tensor
 
-from ..pipelines.run import Run, hounsfield
-from ..record import Record, Result, SliceRecord, silent
-from ..volume.stack import Stack
+from ..prior.prior import Prior
+from ..record import Advance, SliceRecord
+from ..settings import Settings
+from ..tomo.units import hounsfield
 from .cupping import Biases, Evidence, is_cupped, stated_rays
 from .extension import GENERATED, Extension, width_to_hold
-from .field import Field, cut_slices, find_field
 from .outline import Outliner, Painter
 from .outpainting import FIRST_VIEWS, Outpainter
 from .scan import CutScan
@@ -31,76 +29,62 @@ SAMPLED_SLICES = 5
 EXTENDED = 0.05  # the share of generated voxels that shows an earlier extension; metal leaves fewer
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """What a sample of the slices shows.
+
+    Attributes:
+        cupped: The inside is to be corrected.
+        unfit: Why the prior cannot be trusted with the slices that no reference covers, if so.
+        notes: Sentences for the user.
+    """
+
+    cupped: bool
+    unfit: str | None
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Extended:
+    """The extended volume, and what goes into its `Record` under the same names."""
+
+    extension: Extension
+    slices: list[SliceRecord]
+    found: dict[str, float]
+    notes: list[str]
+
+
 class Truncation:
-    """The correction of one volume.
+    """The correction of one volume: `judge`, `outline`, and then `assemble`. Each chosen slice advances by one.
 
     Args:
+        prior: `None` for a classical method.
         chosen: The slices to extend.
         cut: All slices in which the field cuts the patient. The verdict on cupping is that of the whole volume.
         streaked: The slices whose metal has not been corrected.
+        reference: An earlier scan, from which the outside is copied where it reaches.
     """
 
     def __init__(
-        self, run: Run, stack: Stack, field: Field, chosen: list[int], cut: list[int], streaked: list[int]
+        self,
+        scan: CutScan,
+        settings: Settings,
+        prior: Prior | None,
+        chosen: list[int],
+        cut: list[int],
+        streaked: list[int],
+        reference: Reference | None = None,
     ) -> None:
-        self._run, self._scan, self._chosen, self._cut = (
-            run,
-            CutScan(run, stack, field),
-            chosen,
-            sorted(set(cut) & set(chosen)),
-        )
+        self._scan, self._settings, self._chosen, self._reference = scan, settings, chosen, reference
+        self._cut = sorted(set(cut) & set(chosen))
+        self._copied = set(reference.covered if reference else ())
+        self._guessed = [index for index in self._cut if index not in self._copied]
         clean = sorted(set(cut) - set(streaked))
         self._streaked, self._has_metal = not clean, len(clean) < len(cut)
         self._sample = _spread(clean or cut)
-        self._reference: Reference | None = None
-        self._copied: set[int] = set()
-        self._biases = Biases(self._scan, self._guess)
-        self._flattens, self._reported = False, 0
-
-    def guide_by(self, stack: Stack) -> None:
-        """Take the outside from an earlier scan. Where its own field cuts the patient, that is extended first."""
-        from .reference import Reference  # importing scipy.signal takes a second
-
-        run = self._run
-        self._reference = reference = Reference(run, self._scan, stack, self._chosen, self._cut)
-        self._copied = set(reference.covered)
-        field, used = find_field(stack), list(reference.used_slices())
-        if run.learned and (cut := cut_slices(stack, field, used)):
-            own = Run(Record(settings=dataclasses.replace(run.settings, fov_mm=None, inside="auto")), silent, 0)
-            extension = Truncation(own, stack, field, used, cut, []).correct()
-            earlier = stack.blank(np.uint8)
-            if stack.volume.generated is not None:
-                earlier = dataclasses.replace(earlier, voxels=stack.volume.generated)
-            whole = extension.result(Result(volume=stack.volume, generated=earlier, record=own.record))
-            reference.use(stack.holding(dataclasses.replace(whole.volume, generated=whole.generated.voxels)))
-        run.record.found |= {"reference_match": reference.match, "reference_bend_mm": reference.bend_mm}
-        run.note(
-            f"The outside of {len(self._copied)} of {len(self._chosen)} slices was copied from the reference, which "
-            f"correlates with the scan by {reference.match:.2f}."
-        )
-
-    def correct(self) -> Extension:
-        run = self._run
-        guessed = [index for index in self._cut if index not in self._copied]
-        cupped, unfit = self._judge(guessed)
-        outliner = None
-        if guessed and not unfit:
-            outliner = self._outline(guessed, cupped=cupped)
-            if not outliner.is_reliable:
-                outliner, unfit = None, "The field shows too little of the outline"
-            else:
-                run.record.found["outline_error_mm"] = outliner.error_mm
-                run.note(f"The generated outline is expected to be off by about {max(1, outliner.error_mm):.0f} mm.")
-        if unfit:
-            run.note(f"{unfit}, so nothing was generated outside the field.")
-        for index in self._copied.intersection(self._cut) if cupped else ():
-            self._biases.fit(index)
-            run.report([], 0)
-        return self._assemble(outliner, guessed)
-
-    @cached_property
-    def _outpainter(self) -> Outpainter:
-        return Outpainter(self._run, self._scan)
+        self._biases = Biases(scan, self._guess)
+        if prior:
+            self._outpainter = Outpainter(prior, settings, scan)
 
     def _guess(self, index: int) -> Tensor:
         if self._reference and index in self._copied:
@@ -114,11 +98,10 @@ class Truncation:
                 self._outpainter.search(index, self._scan.read)
         return {index: Evidence.of(self._scan, index, self._guess(index)) for index in indices}
 
-    def _judge(self, guessed: list[int]) -> tuple[bool, str | None]:
-        """Whether the inside is to be corrected, and why the prior cannot be trusted with these slices, if so."""
-        run, scan, unfit = self._run, self._scan, None
-        evidence = self._examine([index for index in self._sample if run.learned or index in self._copied])
-        if guessed and not run.learned:
+    def judge(self) -> Verdict:
+        settings, scan, guessed, unfit, notes = self._settings, self._scan, self._guessed, None, []
+        evidence = self._examine([index for index in self._sample if settings.is_learned or index in self._copied])
+        if guessed and not settings.is_learned:
             unfit = "A finished volume holds no measured rays to extrapolate"
         elif guessed:
             own = {i: one for i, one in evidence.items() if i not in self._copied} or self._examine(_spread(guessed))
@@ -126,7 +109,7 @@ class Truncation:
                 unfit = f"The model does not fit this scan ({cause})"
                 evidence = {index: one for index, one in evidence.items() if index in self._copied}
 
-        rays, inside = stated_rays(scan.stack, scan.field), run.settings.inside
+        rays, inside = stated_rays(scan.stack, scan.field), settings.inside
         has_rim = bool(unfit) and any(scan.edge(index).has_rim(scan.read(index)) for index in self._sample)
         marks = scan.stack.volume.generated
         extended = marks is not None and (scan.stack.upright(marks)[self._sample] >= GENERATED).mean() > EXTENDED
@@ -136,7 +119,6 @@ class Truncation:
             cupped = has_rim or (bool(evidence) and is_cupped(list(evidence.values()), rays, streaked=self._streaked))
         else:
             cupped = inside == "correct"
-        self._flattens = cupped and bool(unfit)
         if not cupped:
             cause = "The scan shows no bright rim" if not evidence else "The scan shows no clear cupping"
             if inside == "keep":
@@ -147,59 +129,77 @@ class Truncation:
                 cause = "The header says that the rays reached past this field"
             elif self._streaked:
                 cause = "Metal hides whether the scan is cupped"
-            run.note(f"{cause}, so every value inside the field was kept.")
-        if self._has_metal and not run.settings.metal and inside != "keep" and (cupped or rays != "complete"):
-            run.note("Metal is in the way, so correct it in the same run (--metal on the command line).")
-        return cupped, unfit
+            notes.append(f"{cause}, so every value inside the field was kept.")
+        if self._has_metal and not settings.metal and inside != "keep" and (cupped or rays != "complete"):
+            notes.append("Metal is in the way, so correct it in the same run (--metal on the command line).")
+        return Verdict(cupped, unfit, notes)
 
-    def _outline(self, guessed: list[int], *, cupped: bool) -> Outliner:
+    def outline(self, verdict: Verdict, advance: Advance) -> Outliner | None:
         """Encode the slices that no reference covers, fit their biases, and estimate their outlines."""
+        guessed, cupped = self._guessed, verdict.cupped
+        if verdict.unfit or not guessed:
+            return None
         outpainter, read = self._outpainter, self._biases.fit if cupped else self._scan.read
         planned = outpainter.plan(guessed, biased=cupped)
         for batch in (guessed[first : first + REPORTED_SLICES] for first in range(0, len(guessed), REPORTED_SLICES)):
             outpainter.look({index: planned[index] for index in batch})
             for index in batch:
                 outpainter.search(index, read)
-                self._run.report([], 1)
-        self._reported = len(guessed)
-        outliner = Outliner(self._run, self._scan, outpainter, cupped=cupped)
+                advance(1)
+        outliner = Outliner(self._scan, outpainter, cupped=cupped)
         for index in guessed:
             outliner.see(index, read(index))
-            self._run.report([], 0)
+            advance(0)
         return outliner
 
-    def _inside(self, index: int) -> Tensor | None:
+    def _inside(self, index: int, verdict: Verdict) -> Tensor | None:
         """A slice's new values inside the field, if it gets any."""
         if index in self._biases:
             return self._biases.unbiased(index)
-        if self._flattens and index in self._cut:
+        if verdict.cupped and verdict.unfit and index in self._cut:
             return self._scan.edge(index).flattened(self._scan.read(index))
         return None
 
-    def _image(self, index: int) -> Tensor:
-        inside = self._inside(index)
+    def _image(self, index: int, verdict: Verdict) -> Tensor:
+        inside = self._inside(index, verdict)
         return self._scan.read(index) if inside is None else inside
 
-    def _assemble(self, outliner: Outliner | None, guessed: list[int]) -> Extension:
-        run, scan, reference = self._run, self._scan, self._reference
+    def assemble(self, verdict: Verdict, outliner: Outliner | None, advance: Advance) -> Extended:
+        """Write each slice's inside and outside into a grid that holds the patient."""
+        settings, scan, reference, guessed = self._settings, self._scan, self._reference, self._guessed
+        slices, found, notes, unfit = [], {}, [], verdict.unfit
+        reported = len(guessed) if outliner else 0
+        if outliner and outliner.is_reliable:
+            found["outline_error_mm"] = outliner.error_mm
+            notes.append(f"The generated outline is expected to be off by about {max(1, outliner.error_mm):.0f} mm.")
+        elif outliner:
+            outliner, unfit = None, "The field shows too little of the outline"
+        if unfit:
+            notes.append(f"{unfit}, so nothing was generated outside the field.")
+        for index in self._copied.intersection(self._cut) if verdict.cupped else ():
+            self._biases.fit(index)
+            advance(0)
+
         reaches_mm = [outliner.reach_mm(index, scan.centre) for index in guessed] if outliner else []
         reach_mm = max([*reaches_mm, reference.reach_mm if reference else 0])
         needed_mm = width_to_hold(max(reach_mm, scan.field.radius_mm * scan.field.circular)) if reach_mm else 0
-        extension = Extension(scan.stack, scan.field, run.settings.fov_mm or needed_mm)
+        extension = Extension(scan.stack, scan.field, settings.fov_mm or needed_mm)
         if reach_mm:
-            run.record.found["fov_mm"] = extension.fov_mm
+            found["fov_mm"] = extension.fov_mm
         if 2 * reach_mm > extension.fov_mm:
-            run.note(f"The patient reaches past the chosen {extension.fov_mm:g} mm, and needs {needed_mm:g}.")
-        painter = outliner and Painter(run, scan, extension, outliner, [self._image(i) for i in _spread(guessed)])
+            notes.append(f"The patient reaches past the chosen {extension.fov_mm:g} mm, and needs {needed_mm:g}.")
+        painter = outliner and Painter(scan, extension, outliner, [self._image(i, verdict) for i in _spread(guessed)])
 
         drawn, total_hu, count, largest_hu = set(guessed), 0.0, 0, 0.0
         for done, index in enumerate(self._chosen):
-            inside, method, misfit_hu = self._inside(index), None, None
+            inside, method, misfit_hu = self._inside(index, verdict), None, None
             image = scan.read(index) if inside is None else inside
             if inside is not None:
                 method = "lsr" if index in self._biases else "flatten"
                 change_hu = abs(
-                    extension.write_inside(index, hounsfield(inside[0]), scan.edge(index).known.cpu().numpy())
+                    extension.write_inside(
+                        index, hounsfield(inside[0]).cpu().numpy(), scan.edge(index).known.cpu().numpy()
+                    )
                 )
                 total_hu, count = total_hu + float(change_hu.sum()), count + change_hu.size
                 largest_hu = max(largest_hu, float(change_hu.max(initial=0)))
@@ -211,13 +211,14 @@ class Truncation:
                 method, misfit_hu = "lsr", self._outpainter.misfit_hu(index, image)
             steps = self._outpainter.steps.get(index, 0) if method == "lsr" else 0
             entry = SliceRecord(index=index, task="truncation", method=method or "", misfit_hu=misfit_hu, steps=steps)
-            run.report([entry] if method else [], done >= self._reported)
+            slices += [entry] if method else []
+            advance(done >= reported)
         if count:
-            run.record.found |= {"inside_change_hu": total_hu / count, "largest_inside_change_hu": largest_hu}
-            run.note(
+            found |= {"inside_change_hu": total_hu / count, "largest_inside_change_hu": largest_hu}
+            notes.append(
                 f"Removing cupping changed tissue by {total_hu / count:.0f} HU on average, {largest_hu:.0f} at most."
             )
-        return extension
+        return Extended(extension, slices, found, notes)
 
 
 def _spread(indices: list[int]) -> list[int]:

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ...metal.masks import METAL_HU, implant_ends, without_streaks
 from ...metal.reconstruction import PriorSearch, Reconstructor, Slices, body_outline
-from ...pipelines.run import Run
+from ...prior.prior import Prior
+from ...settings import Settings
 from ...simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol, metal_share
 from ...simulation.exposure import Exposure
 from ...simulation.hardware import Part, Surgeon
+from ...tomo.backends import Backend
 from ...tomo.geometry import Grid
 from ...tomo.resampling import Resampler, blur
 from . import anatomy
@@ -91,13 +93,13 @@ def draw_protocol(pixel_mm: float, random: np.random.Generator) -> Protocol:
 class ExampleMaker:
     """Makes examples on one grid, with one number of views. Building its projectors costs as much as two examples."""
 
-    def __init__(self, run: Run, slices: Sequence[CleanSlice], random: np.random.Generator) -> None:
+    def __init__(self, prior: Prior, slices: Sequence[CleanSlice], random: np.random.Generator) -> None:
         pixel_mm = random.uniform(0.2, 0.6) if random.random() < 0.3 else random.uniform(0.64, 1.05)
-        self._run, self._slices = run, slices
+        self._prior, self._backend, self._slices = prior, Backend(torch.device("cpu")), slices
         self.grid = Grid.square(512 if random.random() < 0.35 else 384, pixel_mm)
         self._chances = anatomy.chances(slices, pixel_mm)
         self._scanner = ArtifactScanner(self.grid, int(random.uniform(520, 1150)))
-        self._reconstructor = Reconstructor(run, self.grid)
+        self._reconstructor = Reconstructor(self._backend, self.grid)
         self._to_tissue_grid = Resampler(self.grid, TISSUE_GRID, torch.device("cpu")).to_target
 
     def make(self, random: np.random.Generator) -> Example:
@@ -147,7 +149,7 @@ class ExampleMaker:
     def _example(
         self, truth: Tensor, scan: Tensor, share: Tensor, field: Tensor, mask: np.ndarray, random: np.random.Generator
     ) -> Example:
-        search = PriorSearch(self._run, self.grid, body_outline(scan[:1]), mask)
+        search = PriorSearch(self._prior, Settings(), self._backend, self.grid, body_outline(scan[:1]), mask)
         slices = Slices(scan, torch.from_numpy(mask).expand_as(scan), field.expand_as(scan))
         estimates, _ = self._reconstructor.estimates(slices, search, [0, 2][: len(scan)])
         planes = torch.stack([*estimates, truth, share.expand_as(scan), slices.field], 1)

@@ -18,9 +18,8 @@ from safetensors.torch import load_file, save
 from ...errors import LsrError
 from ...io.outputs import atomic_path
 from ...metal.refiner import Refiner, save_refiner
-from ...pipelines.run import Run
-from ...record import Progress, Record, silent
-from ...settings import Settings
+from ...prior.prior import Prior
+from ...record import Progress, silent
 from ..checkpoint import check_checkpoint, restore_checkpoint, save_checkpoint
 from ..muon import Muon
 from ..scans import find_patients, fingerprint
@@ -124,9 +123,9 @@ def make_examples(scans: Path, folder: Path, recipe: RefinerRecipe, progress: Pr
     files = [folder / f"{number:05d}.safetensors" for number in range(recipe.examples)]
     if missing := [number for number, file in enumerate(files) if not file.exists()]:
         slices = read_slices(scans, find_patients(scans))
-        run = Run(Record(settings=Settings(metal=True, device="cpu")), silent, 0)
+        prior = Prior(None, torch.device("cpu"))
         for group, numbers in itertools.groupby(missing, lambda number: number // EXAMPLES_PER_GRID):
-            maker = ExampleMaker(run, slices, np.random.default_rng([recipe.seed, 2, group]))
+            maker = ExampleMaker(prior, slices, np.random.default_rng([recipe.seed, 2, group]))
             for number in numbers:
                 example = maker.make(np.random.default_rng([recipe.seed, 3, number]))
                 with atomic_path(files[number]) as partial:
