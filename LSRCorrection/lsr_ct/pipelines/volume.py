@@ -19,7 +19,6 @@ from ..volume.volume import Volume
 
 if TYPE_CHECKING:  # Importing torch takes a second, which a scan with nothing to correct need not wait for.
     from ..metal.volume import MetalInVolume
-    from ..prior.prior import Prior
     from ..tomo.backends import Backend
     from ..truncation.reference import Reference
     from ..truncation.scan import CutScan
@@ -85,7 +84,7 @@ def correct(
         backend = open_backend(record)
         tally = Tally(progress, len(with_metal) + len(chosen) * bool(cut))
         tally.advance(0)
-        prior = load_prior(record, backend)
+        prior = load_prior(record, backend) if with_metal else None
         if with_metal:
             networks = with_refiner(prior, record, backend)
             in_volume = MetalInVolume(stack, field, finder, with_metal, settings, backend, networks)
@@ -101,7 +100,9 @@ def correct(
 
         streaked = sorted(set(finder.slices(cut)) - set(with_metal))
         scan = CutScan(stack.holding(dataclasses.replace(volume, voxels=result.volume.voxels)), field, backend)
-        guide = _register(earlier, scan, chosen, cut, prior, record, tally.advance) if earlier else None
+        guide = _register(earlier, scan, chosen, cut, record, tally.advance) if earlier else None
+        if not (guide and set(cut) <= set(guide.covered)):
+            prior = prior or load_prior(record, backend)
         extended = _extend(Truncation(scan, settings, prior, chosen, cut, streaked, guide), tally.advance)
         record.slices += extended.slices
         record.found |= extended.found
@@ -154,23 +155,19 @@ def _extend(truncation: Truncation, advance: Advance) -> Extended:
 
 
 def _register(
-    earlier: Stack,
-    scan: CutScan,
-    chosen: list[int],
-    cut: list[int],
-    prior: Prior | None,
-    record: Record,
-    advance: Advance,
+    earlier: Stack, scan: CutScan, chosen: list[int], cut: list[int], record: Record, advance: Advance
 ) -> Reference:
     """Lay an earlier scan onto this one. Where its own field cuts the patient, that is extended first."""
     from ..truncation.reference import Reference  # importing scipy.signal takes another second
     from ..truncation.scan import CutScan
     from ..truncation.volume import Truncation
+    from .batching import load_prior
 
     reference = Reference(scan, earlier, chosen, sorted(set(cut) & set(chosen)), advance)
     field = find_field(earlier)
     used = list(reference.used_slices())
-    if prior and (own_cut := cut_slices(earlier, field, used)):
+    own_cut = cut_slices(earlier, field, used)
+    if own_cut and (prior := load_prior(record, scan.backend)):
         settings = dataclasses.replace(record.settings, fov_mm=None, inside="auto")
         truncation = Truncation(CutScan(earlier, field, scan.backend), settings, prior, used, own_cut, [])
         extension = _extend(truncation, lambda _: advance(0)).extension
