@@ -25,7 +25,7 @@ from .volume.volume import Volume, check_shape, check_volume
 if TYPE_CHECKING:
     from .tomo.geometry import ConeGeometry, ScanGeometry
 
-Scan = sitk.Image | np.ndarray | Volume
+VolumeLike = sitk.Image | np.ndarray | Volume
 Spacing = tuple[float, float, float]
 
 DEFAULT_SIZE = 512
@@ -76,11 +76,11 @@ def write(result: Result, path: PathLike, *, source: Volume | None = None, force
 
 
 def correct_metal(
-    scan: Scan,
+    scan: VolumeLike,
     settings: Settings | None = None,
     *,
     spacing_mm: Spacing | None = None,
-    mask: Scan | None = None,
+    mask: VolumeLike | None = None,
     progress: Progress = silent,
 ) -> Result:
     """Remove metal artifacts.
@@ -89,16 +89,20 @@ def correct_metal(
         scan: An image, or an array of axial slices `[slice, row, column]` with the patient's front in row 0.
         spacing_mm: For an array: the distances between columns, rows and slices.
         mask: The metal, where it is not 0. An image is placed by its geometry; an array lies on the scan's grid.
+
+    >>> water = np.zeros((1, 32, 32), np.int16)
+    >>> correct_metal(water, Settings(air=-1000, water=0), spacing_mm=(1, 1, 2)).record.summary()
+    'No metal was found at or above 2800 HU, so the volume is unchanged.'
     """
     return _correct_volume(scan, _settings(settings, metal=True), spacing_mm, mask, None, progress)
 
 
 def correct_truncation(
-    scan: Scan,
+    scan: VolumeLike,
     settings: Settings | None = None,
     *,
     spacing_mm: Spacing | None = None,
-    mask: Scan | None = None,
+    mask: VolumeLike | None = None,
     reference: sitk.Image | Volume | None = None,
     progress: Progress = silent,
 ) -> Result:
@@ -122,6 +126,8 @@ def correct_sinogram(
     progress: Progress = silent,
 ) -> Result:
     """Complete a parallel or fan sinogram, and reconstruct it in HU on `size` x `size` pixels over `settings.fov_mm`.
+
+    Rays that a full scan would have had beyond the detector, or between and after the views, are completed too.
 
     Args:
         sinogram: `[slice, view, bin]` of line integrals.
@@ -151,7 +157,11 @@ def correct_projections(
     keep_sinogram: bool = False,
     progress: Progress = silent,
 ) -> Result:
-    """Complete cone-beam projections `[row, view, bin]` and reconstruct them by FDK. See `correct_sinogram`."""
+    """Complete cone-beam projections `[row, view, bin]` and reconstruct them by FDK. See `correct_sinogram`.
+
+    The slices cover what the detector sees at the axis, and the source's plane lies at z = 0. The projections may be
+    mapped from a file, and large completed ones are mapped from a temporary file.
+    """
     from .pipelines.cone import correct_projections
     from .tomo.geometry import ConeGeometry
 
@@ -168,10 +178,10 @@ def correct_projections(
 
 
 def _correct_volume(
-    scan: Scan,
+    scan: VolumeLike,
     settings: Settings,
     spacing_mm: Spacing | None,
-    mask: Scan | None,
+    mask: VolumeLike | None,
     reference: sitk.Image | Volume | None,
     progress: Progress,
 ) -> Result:
@@ -229,8 +239,8 @@ def _require(name: str, value: object, kind: Any, wanted: str) -> None:
         raise LsrError(f"The argument {name} is of type {type(value).__name__}. Give {wanted}.")
 
 
-def _volume(scan: Scan, spacing_mm: Spacing | None) -> Volume:
-    _require("scan", scan, Scan, "an array, a SimpleITK image, or what lsr_ct.read returned")
+def _volume(scan: VolumeLike, spacing_mm: Spacing | None) -> Volume:
+    _require("scan", scan, VolumeLike, "an array, a SimpleITK image, or what lsr_ct.read returned")
     if isinstance(scan, np.ndarray):
         check_shape(scan.shape if scan.ndim != 2 else (1, *scan.shape))
         volume = Volume.from_array(scan, _spacing(spacing_mm))
@@ -254,9 +264,9 @@ def _spacing(spacing_mm: Any) -> Spacing:
     return float(steps[0]), float(steps[1]), float(steps[2])
 
 
-def _marked(mask: Scan, scan: Volume, placed: bool) -> np.ndarray:
+def _marked(mask: VolumeLike, scan: Volume, placed: bool) -> np.ndarray:
     """The mask on the scan's voxels. `placed` is false for a scan that came without a place in the patient."""
-    _require("mask", mask, Scan, "an array, a SimpleITK image or a Volume")
+    _require("mask", mask, VolumeLike, "an array, a SimpleITK image or a Volume")
     if isinstance(mask, sitk.Image):
         check_shape((1,) * (3 - mask.GetDimension()) + mask.GetSize()[::-1])
         mask = Volume.from_image(mask)

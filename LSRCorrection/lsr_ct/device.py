@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 Arguments = ParamSpec("Arguments")
 Attempt = Literal["batched", "single", "cpu"]
 
-SLICE_PIXELS = 512**2
+SLICE_PIXELS = 512**2  # The counts below are of slices of this size.
 CPU_SLICES = 4  # More are no quicker, since they leave the cache.
-MOST_CUDA_SLICES = 32
+MOST_CUDA_SLICES = 32  # The largest batch whose memory was measured.
 CUDA_BYTES_PER_SLICE = 200 * 2**20  # Twice the 3 GB that 32 slices take, for the libraries' work space.
 
 _CARD_FAILURE = re.compile("cuda|cudnn|cufft|cublas", re.IGNORECASE)

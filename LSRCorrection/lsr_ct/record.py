@@ -24,6 +24,15 @@ RECORD_VERSION = 2
 LEFT = {"no-streaks": "the metal casts no streaks", "no-evidence": "no method can be trusted"}
 """Why a slice with metal may be left as it is."""
 
+Progress = Callable[[int, int], None]
+"""Called with (work done, total work). An exception raised in it cancels the job."""
+Advance = Callable[[int], None]
+"""How a long step reports: with the work that it has just finished, or with 0 to let the job be cancelled."""
+
+
+def silent(done: int, total: int) -> None:
+    """Report to nobody."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class SliceRecord:
@@ -118,7 +127,11 @@ class Record:
 
 
 def _slices(indices: Sequence[int]) -> str:
-    """Such as `slice 4` or `slices 0 to 12, 15`."""
+    """Indices in words.
+
+    >>> _slices([4]), _slices([15, 0, 1, 2])
+    ('slice 4', 'slices 0 to 2, 15')
+    """
     runs = [list(run) for _, run in itertools.groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0])]
     spans = [f"{run[0][1]} to {run[-1][1]}" if len(run) > 1 else f"{run[0][1]}" for run in runs]
     return f"slice{'s' * (len(indices) > 1)} {', '.join(spans)}"
@@ -142,13 +155,3 @@ class Result:
     record: Record
     metal: Volume | None = None
     sinogram: np.ndarray | None = None
-
-
-Progress = Callable[[int, int], None]
-"""Called with (work done, total work). An exception raised in it cancels the job."""
-Advance = Callable[[int], None]
-"""How a long step reports: with the work that it has just finished, or with 0 to let the job be cancelled."""
-
-
-def silent(done: int, total: int) -> None:
-    """Report to nobody."""

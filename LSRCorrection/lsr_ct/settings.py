@@ -15,11 +15,15 @@ import numpy as np
 
 from .errors import LsrError
 
+MetalMethod = Literal["lsr", "nmar", "linear"]
+TruncationMethod = Literal["lsr", "water-cylinder", "adt"]
+DeviceName = Literal["auto", "cpu", "cuda"]
 ProjectorName = Literal["torch", "astra"]
+FilterName = Literal["shepp-logan", "ram-lak", "cosine", "hamming", "hann"]
 
 SETTINGS_VERSION = 1
-METAL_METHODS = ("lsr", "nmar", "linear")
-TRUNCATION_METHODS = ("lsr", "water-cylinder", "adt")
+METAL_METHODS: tuple[str, ...] = get_args(MetalMethod)
+TRUNCATION_METHODS: tuple[str, ...] = get_args(TruncationMethod)
 SIZES = 8, 4096  # pixels along a side of a result
 SINOGRAM_FOV_MM = 500.0  # the field of most scanners
 
@@ -50,6 +54,10 @@ class Settings:
         filter: The reconstruction filter for sinograms.
         model: A model file to use in place of the bundled one.
         refiner: A refiner file to use in place of the bundled one.
+
+    >>> Settings(method="magic")
+    Traceback (most recent call last):
+    lsr_ct.errors.LsrError: There is no method 'magic'. Choose one of lsr, nmar, linear, water-cylinder, adt.
     """
 
     metal: bool = False
@@ -63,14 +71,14 @@ class Settings:
     slices: tuple[int, int] | None = None
     air: float | None = None
     water: float | None = None
-    method: Literal["lsr", "nmar", "linear", "water-cylinder", "adt"] = "lsr"
+    method: Literal[MetalMethod, TruncationMethod] = "lsr"
     recipe: Literal["default", "paper"] = "default"
     start: Literal["previous", "encoder", "random"] = "previous"
     steps: int | None = None
     seed: int = 0
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: DeviceName = "auto"
     projector: ProjectorName = "torch"
-    filter: Literal["shepp-logan", "ram-lak", "cosine", "hamming", "hann"] = "shepp-logan"
+    filter: FilterName = "shepp-logan"
     model: str | None = None
     refiner: str | None = None
 
@@ -140,6 +148,7 @@ _TYPES = get_type_hints(Settings)
 CHOICES: dict[str, tuple[str, ...]] = {
     name: get_args(kind) for name, kind in _TYPES.items() if get_origin(kind) is Literal
 }
+"""What the command and the panel offer for each setting that is a choice."""
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:

@@ -55,16 +55,16 @@ def solve(searcher, index, image):
 
 def test_a_slice_starts_from_its_predecessor_unless_the_anatomy_jumps(scene):
     prior, image = scene
-    searcher = Searcher(prior, Settings(), SearchBudget(first_steps=6, next_steps=2, pull=0))
+    searcher = Searcher(prior, Settings(), SearchBudget(first_steps=6, next_steps=2, regularisation=0))
     first, second, jumped = solve(searcher, 0, image), solve(searcher, 1, image), solve(searcher, 2, image.roll(90, 1))
     assert [first[1], second[1], jumped[1]] == [6, 2, 6]
     assert second[0] <= first[0]
-    apart = Searcher(prior, Settings(start="encoder"), SearchBudget(first_steps=6, next_steps=2, pull=0))
+    apart = Searcher(prior, Settings(start="encoder"), SearchBudget(first_steps=6, next_steps=2, regularisation=0))
     assert solve(apart, 0, image) == solve(apart, 1, image) == first
 
 
 def test_a_random_start_follows_its_seed(scene):
     prior, image = scene
-    effort = SearchBudget(first_steps=0, next_steps=0, pull=0)
+    effort = SearchBudget(first_steps=0, next_steps=0, regularisation=0)
     a, b, c = (solve(Searcher(prior, Settings(start="random", steps=2, seed=s), effort), 0, image) for s in (1, 1, 2))
     assert a == b != c

@@ -23,7 +23,7 @@ from .hardening import Hardening, anatomy_in
 from .refiner import Estimates
 from .trace import Trace, virtual_rays
 
-BUDGET = SearchBudget(first_steps=0, next_steps=0, pull=2e-4, rate=0.05)
+BUDGET = SearchBudget(first_steps=0, next_steps=0, regularisation=2e-4, rate=0.05)
 """No search unless it is asked for: a clipped scan's rays mislead it, and with the refiner it gains nothing."""
 ZOOMS = 0.6, 0.78  # a finer canvas helps beside metal, as long as most of the body fits
 CANVAS_MARGIN_MM = 25.0  # around the implants

@@ -1,4 +1,4 @@
-"""What the encoder is shown. Training and every correction build it here, so that the two cannot drift apart.
+"""The trained network as the tasks use it, and what its encoder is shown, in training and correction alike.
 
 Images are `[slice, row, column]` on the prior's canvas, in attenuation relative to water.
 """
@@ -16,10 +16,13 @@ from ..tomo.geometry import Grid
 from ..tomo.projector import Projector
 from ..tomo.resampling import blur
 from .model_file import load_model
+from .network import Architecture
 
 TRAINED_RANGE = -0.024, 4.071  # the encoder knows scans that run from -1024 to 3071 HU
 WHOLE_PIXEL = 0.95  # a pixel that lies less inside the field is not shown
 ALL_RAYS = 0.995  # back projection leaves a ripple on full coverage
+_MASK_BLUR_BINS = 0.6  # keeps the edge of the measured rays from ringing
+_VIEWS_PER_PIXEL = 300 / 256  # across the canvas, in the half turn that damages the training slices
 
 
 class EncoderInput(NamedTuple):
@@ -37,9 +40,14 @@ class EncoderInput(NamedTuple):
 
 
 def encoder_input(image: Tensor, coverage: Tensor, raw: Tensor | None = None) -> EncoderInput:
-    """The three planes, within the ranges that the encoder was taught."""
+    """The three planes, within the ranges that the encoder was trained on."""
     raw = image if raw is None else raw.clamp(*TRAINED_RANGE)
     return EncoderInput(image, raw, coverage.clamp(0, 1).expand_as(image))
+
+
+def training_views(architecture: Architecture) -> int:
+    """The parallel views of a full scan, as the encoder knows it."""
+    return int(architecture.size * _VIEWS_PER_PIXEL)
 
 
 def cut_to_field(weighted: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +63,7 @@ def cut_to_field(weighted: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
 
 def ray_coverage(projector: Projector, measured: Tensor) -> Tensor:
     """The share of each pixel's rays that `measured`, `[slice, view, bin]`, marks."""
-    coverage = projector.back_project(blur(measured, (0, 0.6))) / torch.pi
+    coverage = projector.back_project(blur(measured, (0, _MASK_BLUR_BINS))) / torch.pi
     return torch.where(coverage > ALL_RAYS, 1, coverage.clamp(min=0))
 
 
@@ -75,7 +83,11 @@ class Encoding:
 
 
 class Prior:
-    """Images are `[slice, row, column]` on a square canvas, and all of a slice's latents are one vector."""
+    """Images are `[slice, row, column]` on a square canvas, and all of a slice's latents are one vector.
+
+    Args:
+        path: A model file, or `None` for the bundled one.
+    """
 
     def __init__(self, path: str | None, device: torch.device) -> None:
         network, self.sha256 = load_model(path)
@@ -97,6 +109,7 @@ class Prior:
         return Encoding(torch.cat([latent.flatten(1) for latent in latents], 1), decoded[:, 0], images[:, 0])
 
     def decode(self, latents: Tensor) -> Tensor:
+        """D(z), from `[slice, coordinate]` to images."""
         parts = zip(latents.split(self._sizes, 1), self.architecture.latent_shapes, strict=True)
         levels = [part.reshape(-1, *shape).contiguous(memory_format=torch.channels_last) for part, shape in parts]
         return self._network.decode(levels)[:, 0]

@@ -1,10 +1,18 @@
-"""Search the latent space for the images that fit the trusted data. Every task comes through here."""
+"""Search the latent space for the images that fit the trusted data. Every task comes through here.
+
+From the encoder's latents z0 and its guess g, the search finds the displacement
+
+    d = argmin  misfit(f(d)) + regularisation |d|^2,    f(d) = D(z0 + d) + g - D(z0)
+
+Neighbouring slices form *chains*, along which each slice starts from its predecessor's displacement.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,15 +22,24 @@ from torch.nn import functional
 from ..settings import Settings
 from ..tomo.projector import Projector
 from ..tomo.resampling import blur
-from .descent import Objective, Schedule, minimise
+from .descent import Schedule, minimise
 from .prior import Encoding, Prior
 
 Misfit = Callable[[Tensor, list[int]], Tensor]
 """From the images of some rows of a batch, and those rows, to each one's misfit."""
 
-CHAIN_LENGTH = 8
-RANDOM_STEPS = 500, 30  # from a random start, and from the previous slice
-JUMP = 0.3  # neighbours whose estimates differ by this share of their mass show other anatomy
+CHAIN_LENGTH = 8  # slices; short chains can run side by side, and pass on no error for long
+LONGEST_GAP_MM = 10.0  # a slice farther from its predecessor shows other anatomy
+JUMP = 0.3  # so does one whose guess differs from its predecessor's by this share of its mass
+RANDOM_STEPS = 500, 30  # from a random start, and from the previous slice, as in Kabelac et al.
+PLAIN_ENCODER_STEPS = 120, 30  # an encoder that takes every slice for a clean one gives a poor start
+FOLLOWING_STEPS = 1 / 3  # of the steps that the user gives, for a slice that starts from its predecessor
+FOLLOWING_RATE = 0.4  # of Adam's step length there, since it starts near its goal
+RANDOM_ADAM_SHARE, RANDOM_TOLERANCE = 0.8, 0.001  # mostly Adam, as they do; so long a search gains little in a step
+_EDGE_BLUR_BINS = 0.5  # fitting finer differences teaches the decoder the resampling, not the patient
+_LEVEL_WEIGHT = 1e-3  # of the rays themselves, whose differences do not fix their level
+_FAT = 0.9  # relative to water
+_BELOW_AIR_WEIGHT = 10  # against haze; nothing is lighter than air
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,63 +49,69 @@ class SearchBudget:
     Attributes:
         first_steps: Steps for a slice that starts a chain.
         next_steps: Steps for a slice that starts from its predecessor.
-        pull: The weight of the squared distance from the encoder's latents.
+        regularisation: The weight of the squared distance from the encoder's latents.
         rate: Adam's step length.
     """
 
     first_steps: int
     next_steps: int
-    pull: float
+    regularisation: float
     rate: float = 0.15
 
 
 class Searcher:
-    """Solves batches in the order that `batches` gives, and remembers the last one for the next."""
+    """Solves batches in the order of `chain_batches`, and remembers the last one for the next.
 
-    def __init__(self, prior: Prior, settings: Settings, effort: SearchBudget) -> None:
-        self.prior, self._effort, self._seed = prior, effort, settings.seed
+    Attributes:
+        searches: False if it takes no step, and the encoder's guess is the answer.
+        chain_length: For `chain_batches`.
+    """
+
+    def __init__(self, prior: Prior, settings: Settings, budget: SearchBudget) -> None:
+        self.prior = prior
+        self._budget = budget
+        self._seed = settings.seed
         self._chained = settings.start == "previous"
         self._random = settings.start == "random"
-        steps = effort.first_steps, effort.next_steps
+        first, following = budget.first_steps, budget.next_steps
         if self._random:
-            steps = RANDOM_STEPS
+            first, following = RANDOM_STEPS
         elif not prior.architecture.reads_damage:
-            steps = 4 * RANDOM_STEPS[1], RANDOM_STEPS[1]
+            first, following = PLAIN_ENCODER_STEPS
         if settings.steps is not None:
-            steps = settings.steps, min(settings.steps, max(steps[1], settings.steps // 3))
-        self._steps = steps
-        self.searches = self._random or steps[0] > 0
+            first = settings.steps
+            following = min(first, max(following, int(first * FOLLOWING_STEPS)))
+        self._steps = {False: first, True: following}
+        self.searches = self._random or first > 0
         self.chain_length = CHAIN_LENGTH if self._chained and self.searches else 1
         self._previous: dict[int, tuple[Tensor, Tensor]] = {}
 
     def solve(
-        self, indices: list[int], estimate: Encoding, make_misfit: Callable[[], Misfit]
+        self, indices: list[int], encoding: Encoding, make_misfit: Callable[[], Misfit]
     ) -> tuple[Tensor, list[int]]:
         """The images found for these slices, and the steps spent on each. The misfit is made only if it is needed."""
+        steps = [0] * len(indices)
         if not self.searches:
-            return estimate.images, [0] * len(indices)
-        # Latents are searched as a displacement from an origin, and it is the displacement that a chain passes on.
-        origin = torch.zeros_like(estimate.latents) if self._random else estimate.latents
-        offset = (estimate.images - estimate.decoded) * (not self._random)
-        pull, misfit = self._effort.pull, make_misfit()
+            return encoding.images, steps
+        origin = torch.zeros_like(encoding.latents) if self._random else encoding.latents
+        offset = (encoding.images - encoding.decoded) * (not self._random)
+        misfit = make_misfit()
 
-        def objective(rows: list[int]) -> Objective:
-            def loss(moved: Tensor) -> Tensor:
-                return misfit(self.prior.decode(origin[rows] + moved) + offset[rows], rows) + pull * (moved**2).sum(1)
+        def loss(rows: list[int], displacement: Tensor) -> Tensor:
+            images = self.prior.decode(origin[rows] + displacement) + offset[rows]
+            return misfit(images, rows) + self._budget.regularisation * (displacement**2).sum(1)
 
-            return loss
-
-        moved, steps = torch.zeros_like(origin), [0] * len(indices)
-        follows = [self._follows(index, image) for index, image in zip(indices, estimate.images, strict=True)]
-        for following, budget in zip((False, True), self._steps, strict=True):
+        displacement = torch.zeros_like(origin)
+        follows = [self._follows(index, image) for index, image in zip(indices, encoding.images, strict=True)]
+        for following in (False, True):
             if rows := [row for row in range(len(indices)) if follows[row] == following]:
                 start = torch.stack([self._start(indices[row], following, origin[row]) for row in rows])
-                moved[rows], spent = minimise(objective(rows), start, self._schedule(budget, following))
+                displacement[rows], spent = minimise(partial(loss, rows), start, self._schedule(following))
                 for row in rows:
                     steps[row] = spent
         if self._chained:
-            self._previous = dict(zip(indices, zip(moved, estimate.images, strict=True), strict=True))
-        return self.prior.decode(origin + moved) + offset, steps
+            self._previous = dict(zip(indices, zip(displacement, encoding.images, strict=True), strict=True))
+        return self.prior.decode(origin + displacement) + offset, steps
 
     def _follows(self, index: int, image: Tensor) -> bool:
         if index - 1 not in self._previous:
@@ -103,13 +126,11 @@ class Searcher:
         noise = np.random.default_rng([abs(self._seed), index]).standard_normal(len(like), np.float32)
         return torch.from_numpy(noise).to(like.device)
 
-    def _schedule(self, steps: int, following: bool) -> Schedule:
+    def _schedule(self, following: bool) -> Schedule:
+        steps = self._steps[following]
         if self._random:
-            return Schedule(steps=steps, adam_share=0.8, tolerance=0.001)
-        return Schedule(steps=steps, rate=self._effort.rate * (0.4 if following else 1))
-
-
-LONGEST_GAP_MM = 10.0
+            return Schedule(steps=steps, adam_share=RANDOM_ADAM_SHARE, tolerance=RANDOM_TOLERANCE)
+        return Schedule(steps=steps, rate=self._budget.rate * (FOLLOWING_RATE if following else 1))
 
 
 def chain_batches(indices: Sequence[int], positions_mm: np.ndarray, length: int, width: int) -> Iterator[list[int]]:
@@ -117,6 +138,9 @@ def chain_batches(indices: Sequence[int], positions_mm: np.ndarray, length: int,
 
     A chain holds at most `length` slices and never crosses a gap. The chains do not depend on `width`, so every device
     searches the same ones.
+
+    >>> list(chain_batches(range(4), np.array([0, 2, 50, 52]), length=8, width=4))
+    [[0, 2], [1, 3]]
     """
     if not len(indices):
         return
@@ -132,11 +156,13 @@ def chain_batches(indices: Sequence[int], positions_mm: np.ndarray, length: int,
 
 
 def ray_misfit(projector: Projector, rays: Tensor, weights: Tensor) -> Misfit:
-    """`|M (X D(z) - q)|^2`, Eq. 2 of Kabelac et al. (Med Phys 2025), as a mean over the measured rays.
+    """The mean of w (d/ds (X f - q))^2 over the rays, with s along the bins, plus a little of w (X f - q)^2.
 
-    It is taken mostly on the differences between neighbouring bins. That weighs edges as the
-    reconstruction does, and converges about three times as fast. The finest differences are softened: fitting them
-    teaches the decoder the resampling, not the patient.
+    Eq. 2 of Kabelac et al. (Med Phys 2025) has only the second term. The first weighs edges as the reconstruction does,
+    and converges about three times as fast.
+
+    Args:
+        rays, weights: q in mm of water, and w, which is 0 where q is not trusted. Both are `[slice, view, bin]`.
     """
     weights = weights / weights.mean((1, 2), keepdim=True).clamp(min=1e-6)
     pairs = weights[..., 1:].minimum(weights[..., :-1])
@@ -144,7 +170,7 @@ def ray_misfit(projector: Projector, rays: Tensor, weights: Tensor) -> Misfit:
     def misfit(images: Tensor, rows: list[int]) -> Tensor:
         residual = projector.project(images) - rays[rows]
         level = (weights[rows] * residual**2).mean((1, 2))
-        return (blur(pairs[rows] * residual.diff(), (0, 0.5)) ** 2).mean((1, 2)) + 1e-3 * level
+        return (blur(pairs[rows] * residual.diff(), (0, _EDGE_BLUR_BINS)) ** 2).mean((1, 2)) + _LEVEL_WEIGHT * level
 
     return misfit
 
@@ -165,8 +191,8 @@ def haze_penalty(where: Tensor) -> Misfit:
     """Penalises values below air, and between air and fat. An unsure prior blurs the skin into such a haze."""
 
     def misfit(images: Tensor, rows: list[int]) -> Tensor:
-        haze = images.clamp(0, 0.9) * (0.9 - images).clamp(0, 0.9) * where[rows]
-        return (haze + 10 * images.clamp(max=0) ** 2).mean((1, 2))
+        haze = images.clamp(0, _FAT) * (_FAT - images).clamp(0, _FAT) * where[rows]
+        return (haze + _BELOW_AIR_WEIGHT * images.clamp(max=0) ** 2).mean((1, 2))
 
     return misfit
 

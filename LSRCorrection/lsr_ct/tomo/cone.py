@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .fbp import TURN, ramp_filter, redundancy_weights, view_shares
-from .geometry import Grid, Rays, centred, layer_count, tilt_cosines, z_interpolation
+from .geometry import Grid, Rays, centred, tilt_cosines, z_interpolation
 from .projector import Projector
 
 _SLAB = 32  # slices that share their layers
@@ -85,19 +85,25 @@ class BackProjection:
     """
 
     def __init__(self, projector: ConeProjector, filter: str | None) -> None:
-        grid, z_mm, slice_mm, rays = projector.grid, projector.z_mm, projector.slice_mm, projector.rays
-        heights_mm, device = projector.heights_mm, projector.device
-        self._grid, self._rays, self._filter, self._device = grid, rays, filter, device
-        source_mm, distance_mm = rays.source_to_centre_mm, grid.distance_mm()
+        grid, rays = projector.grid, projector.rays
+        self._projector = projector
+        self._filter = filter
+        distance_mm = grid.distance_mm()
         self.seen = distance_mm < abs(rays.distances_mm).max()
         self._radius_mm = float(distance_mm[self.seen].max(initial=rays.centre_bin_mm))
         down, right = np.meshgrid(*map(centred, grid.shape, grid.pixel_mm), indexing="ij")
         self._places = self._tensor(np.stack([right[self.seen], -down[self.seen]], 1))
-
-        shares, cosines = redundancy_weights(rays) * view_shares(rays, TURN)[:, None], np.cos(rays.fan_angles)
+        shares = redundancy_weights(rays) * view_shares(rays, TURN)[:, None]
+        cosines = np.cos(rays.fan_angles)
         self._weights = self._tensor(shares * (cosines if filter else cosines**2))
-        # The filter spreads an offset detector's values over its short side, so that side is padded.
-        self._group = max(1, int(min(grid.pixel_mm) / rays.centre_bin_mm / _BINS_A_PIXEL))
+        self._plan_bins()
+        self._plan_rows()
+
+    def _plan_bins(self) -> None:
+        """Merge fine bins, and pad a short side, over which the filter spreads an offset detector's values."""
+        rays = self._projector.rays
+        source_mm = rays.source_to_centre_mm
+        self._group = max(1, int(min(self._projector.grid.pixel_mm) / rays.centre_bin_mm / _BINS_A_PIXEL))
         self._pitch_mm = rays.centre_bin_mm * self._group
         reach_mm = source_mm * np.tan(np.arcsin(self._radius_mm / source_mm)) + 2 * self._pitch_mm
         first_mm, last_mm = rays.detector_mm[[0, -1]] * source_mm / rays.source_to_detector_mm
@@ -108,30 +114,33 @@ class BackProjection:
         self._first_mm = first_mm + skipped * self._pitch_mm
         self._bins = slice(skipped, skipped + int((reach_mm - self._first_mm) / self._pitch_mm) + 1)
 
-        merged_mm, merge = _merged_rows(heights_mm, slice_mm)
-        detail_mm = max(slice_mm, np.diff(heights_mm).max(initial=0))
-        layers, thickness_mm = [], slice_mm if filter else 0
-        for slab_mm in np.split(z_mm, range(_SLAB, len(z_mm), _SLAB)):
-            count = layer_count(slab_mm, detail_mm, self._radius_mm, rays)
+    def _plan_rows(self) -> None:
+        """Merge fine rows, and find each slab's weights from rows to slices at each depth."""
+        cone = self._projector
+        source_mm = cone.rays.source_to_centre_mm
+        merged_mm, merge = _merged_rows(cone.heights_mm, cone.slice_mm)
+        detail_mm = max(cone.slice_mm, np.diff(cone.heights_mm).max(initial=0))
+        thickness_mm = cone.slice_mm if self._filter else 0
+        layers = []
+        for slab_mm in np.split(cone.z_mm, range(_SLAB, len(cone.z_mm), _SLAB)):
+            count = layer_count(slab_mm, detail_mm, self._radius_mm, cone.rays)
             scales = source_mm / (source_mm + centred(count + 1, 2 * self._radius_mm / count))
-            layers.append(
-                [_band(z_interpolation(slab_mm * scale, merged_mm, thickness_mm * scale)) for scale in scales]
-            )
+            layers.append([_band(z_interpolation(slab_mm * by, merged_mm, thickness_mm * by)) for by in scales])
         first = min(rows.start for slab in layers for rows, _ in slab)
         used = slice(first, max(rows.stop for slab in layers for rows, _ in slab))
         self._rows, merge = _band(merge[used])
-        self._merge = self._tensor(merge.T) if len(merged_mm) < len(heights_mm) else None
-        self._tilts = self._tensor(tilt_cosines(rays, merged_mm[used]))
+        self._merge = self._tensor(merge.T) if len(merged_mm) < len(cone.heights_mm) else None
+        self._tilts = self._tensor(tilt_cosines(cone.rays, merged_mm[used]))
         self._slabs = [
             _Slab(
                 [(slice(rows.start - first, rows.stop - first), self._tensor(weights)) for rows, weights in slab],
-                torch.zeros(len(self._places), slab[0][1].shape[1], device=device),
+                self._places.new_zeros(len(self._places), slab[0][1].shape[1]),
             )
             for slab in layers
         ]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, dtype=torch.float32, device=self._device)
+        return torch.tensor(array, dtype=torch.float32, device=self._projector.device)
 
     def add(self, projections: Tensor, views: slice) -> None:
         """Add every row of some views, in mm of water."""
@@ -151,17 +160,19 @@ class BackProjection:
             ):
                 # The nearest layer alone would draw rings.
                 place = depth * (len(table) - 1)
-                near, of_far = place.int().mul_(len(by_ray)).add_(column), weight * place.frac_().repeat(1, 2)
+                near = place.int().mul_(len(by_ray)).add_(column)
+                of_far = weight * place.frac_().repeat(1, 2)
                 index = torch.cat([near, near + 1, near + len(by_ray), near + (len(by_ray) + 1)], 1)
                 shares = torch.cat([weight - of_far, of_far], 1)
                 sums += functional.embedding_bag(index, table.flatten(0, 1), mode="sum", per_sample_weights=shares)
 
     def _taps(self, views: slice, bins: int) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """For groups of pixels, `[pixel, view]`: the ray below, its and the next one's weights, the depth in [0, 1)."""
-        angles, source_mm = np.array(self._rays.angles[views]), self._rays.source_to_centre_mm
+        angles = np.array(self._projector.rays.angles[views])
+        source_mm = self._projector.rays.source_to_centre_mm
         along = self._tensor(np.stack([np.cos(angles), np.sin(angles)]) / self._pitch_mm)
         away = self._tensor(np.stack([-np.sin(angles), np.cos(angles)]))
-        starts = torch.arange(len(angles), dtype=torch.int32, device=self._device) * bins
+        starts = torch.arange(len(angles), dtype=torch.int32, device=self._projector.device) * bins
         columns, weights, depths = [], [], []
         for places in self._places.split(_PIXELS_AT_ONCE):
             depth = places @ away
@@ -177,7 +188,7 @@ class BackProjection:
     def finish(self) -> Tensor:
         """The slices `[slice, row, column]`, on the CPU. Each slab's sums are released on the way."""
         counts = [slab.sums.shape[1] for slab in self._slabs]
-        images = torch.from_numpy(np.zeros((sum(counts), *self._grid.shape), np.float32))
+        images = torch.from_numpy(np.zeros((sum(counts), *self._projector.grid.shape), np.float32))
         for part in images.split(counts):
             part.numpy()[:, self.seen] = self._slabs.pop(0).sums.T.cpu().numpy()
         return images
@@ -207,9 +218,12 @@ class Projection:
     def __init__(self, projector: ConeProjector, images: Tensor) -> None:
         grid, z_mm, rays, heights_mm = projector.grid, projector.z_mm, projector.rays, projector.heights_mm
         images = images.to(projector.device)
-        self._rays, self._size, self._pixel_mm = rays, grid.shape[0], grid.pixel_mm[0]
+        self._rays = rays
+        self._size = grid.shape[0]
+        self._pixel_mm = grid.pixel_mm[0]
         self._table = functional.pad(images.permute(1, 2, 0), (0, 0, 1, 1, 1, 1)).flatten(0, 1).float().contiguous()
-        radius_mm, source_mm = min(grid.size_mm[0] / 2, 0.99 * rays.source_to_centre_mm), rays.source_to_centre_mm
+        source_mm = rays.source_to_centre_mm
+        radius_mm = min(grid.size_mm[0] / 2, 0.99 * source_mm)
         detail_mm = max(np.diff(z_mm).max(initial=self._pixel_mm), np.diff(heights_mm).max(initial=0))
         layers = layer_count(heights_mm, detail_mm, radius_mm, rays)
         steps = layers * int(np.ceil(2 * radius_mm / self._pixel_mm / layers))
@@ -232,7 +246,9 @@ class Projection:
 
     def _sums(self, angles: Tensor, slopes: Tensor) -> Tensor:
         sin, cos, slope = (values[:, None, None] for values in (angles.sin(), angles.cos(), slopes))
-        source, middle, width = self._rays.source_to_centre_mm / self._pixel_mm, (self._size + 1) / 2, self._size + 2
+        source = self._rays.source_to_centre_mm / self._pixel_mm
+        width = self._size + 2
+        middle = (width - 1) / 2
         right = torch.addcmul(middle + source * sin, slope * cos - sin, self._depths).clamp_(0, width - 1.001)
         down = torch.addcmul(middle + source * cos, -slope * sin - cos, self._depths).clamp_(0, width - 1.001)
         corner = down.int().mul_(width).add_(right.int())
@@ -242,3 +258,9 @@ class Projection:
         weights = torch.cat([1 - right - down + both, right - both, down - both, both], 2).flatten(0, 1)
         by_layer = functional.embedding_bag(index, self._table, mode="sum", per_sample_weights=weights)
         return by_layer.view(len(angles), -1) @ self._to_rows
+
+
+def layer_count(z_mm: np.ndarray, detail_mm: float, radius_mm: float, rays: Rays) -> int:
+    """Into how many layers of depth to cut a field, so that no ray near these slices climbs half a detail in one."""
+    climb_mm = 2 * radius_mm * abs(z_mm).max() / rays.source_to_centre_mm
+    return max(1, int(np.ceil(2 * climb_mm / detail_mm)))

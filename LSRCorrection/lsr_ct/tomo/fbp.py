@@ -1,4 +1,11 @@
-"""The filters of filtered back projection, and the weights that count each line once."""
+"""The filters of filtered back projection, and the weights that count each line once, however often it was measured.
+
+After Kak and Slaney, Principles of Computerized Tomographic Imaging, chapter 3:
+
+    f(x) = sum over the views of  share(view) * (h * (w p))(view, bin through x)
+
+with the ramp filter h, the redundancy weights w, and the angle that each view stands for.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +19,11 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 from .geometry import Rays
+
+TURN = 2 * np.pi
+_WIDEST_GAP = 2.5  # times the next widest, in a sweep that still counts as closed
+_LEAST_OFFSET = 2  # bins; a quarter-bin shift or a misalignment is no half fan
+_SAME_ANGLE = 1e-9  # radians
 
 EXACT = "exact"
 """The bare ramp, with which reconstruction undoes projection."""
@@ -43,14 +55,14 @@ def _response(length: int, name: str, soften: bool) -> Tensor:
 
 
 def ramp_filter(sinograms: Tensor, bin_mm: float, name: str = EXACT, *, soften: bool = False) -> Tensor:
-    """Filter along the last axis. `soften` adds the blur that a back projector gets from linear interpolation."""
+    """Multiply each view's spectrum by |v| W(v), with v in cycles per mm and the window W of that name.
+
+    `soften` adds the blur that a back projector gets from linear interpolation.
+    """
     bins = sinograms.shape[-1]
     length = even_fast_length(2 * bins)
     response = _response(length, name, soften).to(sinograms.device) / bin_mm
     return torch.fft.irfft(torch.fft.rfft(sinograms, length) * response, length)[..., :bins]
-
-
-TURN = 2 * np.pi
 
 
 @dataclass(frozen=True)
@@ -77,8 +89,8 @@ class Sweep:
         order = np.roll(order, -1 - int(gaps.argmax()))
         angles = wrapped[order[0]] + np.mod(wrapped[order] - wrapped[order[0]], period)
         others = np.sort(gaps)[:-1] if len(gaps) > 1 else gaps
-        step = float(others[others > 1e-9].mean()) if others.max() > 1e-9 else period
-        return cls(order, angles, step, bool(gaps.max() <= 2.5 * others.max()))
+        step = float(others[others > _SAME_ANGLE].mean()) if others.max() > _SAME_ANGLE else period
+        return cls(order, angles, step, bool(gaps.max() <= _WIDEST_GAP * others.max()))
 
     @property
     def arc(self) -> float:
@@ -86,12 +98,16 @@ class Sweep:
 
 
 def view_shares(rays: Rays, period: float = np.pi) -> np.ndarray:
-    """The angle that each view stands for: half the way to each of its neighbours."""
+    """The angle that each view stands for: half the way to each of its neighbours.
+
+    >>> np.degrees(view_shares(Rays.parallel(views=4, bins=2, bin_mm=1.0))).round()
+    array([45., 45., 45., 45.])
+    """
     sweep = Sweep.of(rays, period)
     last = sweep.angles[0] + period - sweep.angles[-1] if sweep.closed else sweep.step
     gaps = np.concatenate([[last], np.diff(sweep.angles), [last]])
     # Views that coincide, as opposite parallel ones do, share their angle equally.
-    group = np.concatenate([[0], np.cumsum(gaps[1:-1] > 1e-9)])
+    group = np.concatenate([[0], np.cumsum(gaps[1:-1] > _SAME_ANGLE)])
     totals = np.bincount(group, (gaps[:-1] + gaps[1:]) / 2) / np.bincount(group)
     shares = np.empty(len(group))
     shares[sweep.order] = totals[group]
@@ -104,7 +120,7 @@ def _rise(fraction: np.ndarray) -> np.ndarray:
 
 def is_half_fan(rays: Rays) -> bool:
     """Whether the scan relies on opposite views for the side that its offset detector leaves out."""
-    return abs(rays.offset_mm) > 2 * rays.bin_mm and Sweep.of(rays).closed
+    return abs(rays.offset_mm) > _LEAST_OFFSET * rays.bin_mm and Sweep.of(rays).closed
 
 
 def redundancy_weights(rays: Rays) -> np.ndarray:
@@ -122,6 +138,6 @@ def redundancy_weights(rays: Rays) -> np.ndarray:
     turned = np.empty(len(rays.angles))
     turned[sweep.order] = sweep.angles - sweep.angles[0] + sweep.step / 2
     spare = sweep.arc - np.pi
-    opening = _rise(turned[:, None] / np.maximum(spare + 2 * rays.fan_angles, 1e-9))
-    closing = _rise((sweep.arc - turned[:, None]) / np.maximum(spare - 2 * rays.fan_angles, 1e-9))
+    opening = _rise(turned[:, None] / np.maximum(spare + 2 * rays.fan_angles, _SAME_ANGLE))
+    closing = _rise((sweep.arc - turned[:, None]) / np.maximum(spare - 2 * rays.fan_angles, _SAME_ANGLE))
     return opening * closing

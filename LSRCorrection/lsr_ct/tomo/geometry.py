@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import numpy as np
 
 from ..errors import LsrError
 from ..settings import SINOGRAM_FOV_MM, check_size
 
-BEAMS = ("parallel", "fan-flat", "fan-curved")
+Beam = Literal["parallel", "fan-flat", "fan-curved"]
+BEAMS: tuple[Beam, ...] = get_args(Beam)
+CONE_BEAM = "cone-flat"
 
 
 def centred(count: int, step: float = 1.0) -> np.ndarray:
-    """Positions of `count` samples that lie `step` apart around zero."""
+    """Positions of `count` samples that lie `step` apart around zero.
+
+    >>> centred(4, 2.0)
+    array([-3., -1.,  1.,  3.])
+    """
     return (np.arange(count) - (count - 1) / 2) * step
 
 
@@ -71,14 +78,14 @@ class Rays:
     At angle a the detector runs along (cos a, sin a) and a fan's source lies at (sin a, -cos a) times its distance.
 
     Attributes:
-        beam: One of `BEAMS`. A curved detector is an arc around the source.
+        beam: A curved detector is an arc around the source.
         angles: Each view's angle in radians, in any order.
         bins: Detector elements in a view.
         bin_mm: Their pitch at the detector.
         offset_mm: How far the detector's middle lies from the central ray, toward higher bins.
     """
 
-    beam: str = "parallel"
+    beam: Beam = "parallel"
     angles: tuple[float, ...]
     bins: int
     bin_mm: float
@@ -140,9 +147,6 @@ class ScanGeometry:
     mu_water_per_mm: float
 
 
-CONE_BEAM = "cone-flat"
-
-
 @dataclass(frozen=True, kw_only=True)
 class ConeGeometry:
     """A circular cone-beam scan.
@@ -172,6 +176,7 @@ class ConeGeometry:
         return self.row_mm * self.rays.source_to_centre_mm / self.rays.source_to_detector_mm
 
     def heights_mm(self, rows: int) -> np.ndarray:
+        """Where each row's rays pass the axis, from the source's plane."""
         return (centred(rows) + self.row_offset_mm / self.row_mm) * self.centre_row_mm
 
     def slice_count(self, rows: int, slice_mm: float) -> int:
@@ -194,7 +199,11 @@ def tilt_cosines(rays: Rays, heights_mm: np.ndarray) -> np.ndarray:
 
 
 def z_interpolation(to_mm: np.ndarray, source_mm: np.ndarray, thickness_mm: float = 0.0) -> np.ndarray:
-    """`[to, source]`: linear interpolation along z that repeats the ends, averaged over each target's thickness."""
+    """`[to, source]`: linear interpolation along z that repeats the ends, averaged over each target's thickness.
+
+    >>> z_interpolation(np.array([0.5, 9.0]), np.array([0.0, 2.0])).tolist()
+    [[0.75, 0.25], [0.0, 1.0]]
+    """
     weights = np.zeros((len(to_mm), len(source_mm) + 1), np.float32)
     parts = max(1, round(thickness_mm / np.diff(source_mm).max(initial=1e-3))) if len(source_mm) > 1 else 1
     for shift_mm in centred(parts, thickness_mm / parts):
@@ -202,9 +211,3 @@ def z_interpolation(to_mm: np.ndarray, source_mm: np.ndarray, thickness_mm: floa
         weights[np.arange(len(to_mm)), below.astype(int)] += (1 - beyond) / parts
         weights[np.arange(len(to_mm)), below.astype(int) + 1] += beyond / parts
     return weights[:, :-1]
-
-
-def layer_count(z_mm: np.ndarray, detail_mm: float, radius_mm: float, rays: Rays) -> int:
-    """Into how many layers of depth to cut a field, so that no ray near these slices climbs half a detail in one."""
-    climb_mm = 2 * radius_mm * abs(z_mm).max() / rays.source_to_centre_mm
-    return max(1, int(np.ceil(2 * climb_mm / detail_mm)))

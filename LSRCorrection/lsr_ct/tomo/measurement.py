@@ -1,4 +1,4 @@
-"""Measured sinograms, checked and read a few slices at a time."""
+"""Measured sinograms and cone-beam projections, checked and read a few slices or views at a time."""
 
 from __future__ import annotations
 
@@ -16,9 +16,13 @@ from .geometry import ConeGeometry, Rays, ScanGeometry
 from .units import line_integrals, water_mm
 
 _DARKEST_RAY = 30.0  # no detector sees a beam weakened by more than e^30
-_SOLID_MM = 4.0
-_CUT_VIEWS = 0.05  # the share of views that must end inside the patient
+_LEAST_MEAN = -0.1  # noise and a drifting gain make air read a little below zero, and no more
+_SOLID_MM = 4.0  # of water; air, noise and clothing read less
+_CUT_VIEWS = 0.05  # the share of views that must end inside the patient; a cable or a couch's corner reaches fewer
+_STEP_SHARE = 0.7  # the last ray through a round object reads at most half of what the third before it does
 _SAMPLED_SLICES = 8
+_RAYS_AT_ONCE, _MOST_VIEWS = 1 << 21, 12  # in a block of a panel's views, so that its temporaries stay small
+_MOST_BYTES = 1 << 27  # of a working copy in memory
 
 
 def check_rays(values: np.ndarray, measured: np.ndarray) -> None:
@@ -28,7 +32,7 @@ def check_rays(values: np.ndarray, measured: np.ndarray) -> None:
         raise LsrError("A slice has no measured ray. The mask must be true for the rays to keep.")
     if not np.isfinite(values).all():
         raise LsrError("Measured rays are infinite or not a number. Mark them as unmeasured in the mask.")
-    if np.percentile(values[:: max(1, values.size // 10000)], 75) > _DARKEST_RAY or values.mean() < -0.1:
+    if np.percentile(values[:: max(1, values.size // 10000)], 75) > _DARKEST_RAY or values.mean() < _LEAST_MEAN:
         raise LsrError(
             f"Values from {values.min():.3g} to {values.max():.3g} are not line integrals. "
             "Give -log(I / I0), with no unit."
@@ -44,8 +48,7 @@ def _without_padding(values: np.ndarray, geometry: ScanGeometry) -> np.ndarray:
         return measured
     for end, within, padding in ((0, 3, slice(filled[0])), (-1, -4, slice(filled[-1] + 1, None))):
         last = sample[..., filled[end]]
-        # The last ray through a round object reads at most half of what the third before it does.
-        steps = (last > _SOLID_MM * geometry.mu_water_per_mm) & (last > 0.7 * sample[..., filled[within]])
+        steps = (last > _SOLID_MM * geometry.mu_water_per_mm) & (last > _STEP_SHARE * sample[..., filled[within]])
         if steps.mean(1).max() > _CUT_VIEWS and not any(one[:, padding].any() for one in values):
             measured[padding] = False
     return measured
@@ -61,7 +64,8 @@ class Measurement:
     """
 
     def __init__(self, sinogram: np.ndarray, measured: np.ndarray | None, geometry: ScanGeometry) -> None:
-        self.values, self.geometry = sinogram[None] if sinogram.ndim == 2 else sinogram, geometry
+        self.values = sinogram[None] if sinogram.ndim == 2 else sinogram
+        self.geometry = geometry
         shape = geometry.rays.shape
         if self.values.ndim != 3 or self.values.shape[1:] != shape or not len(self.values):
             raise LsrError(
@@ -72,7 +76,9 @@ class Measurement:
         self.measured = np.broadcast_to(
             _without_padding(self.values, geometry) if measured is None else measured, self.values.shape
         )
-        self.used, solid, cut = np.zeros(shape, bool), np.zeros(shape[1], bool), 0.0
+        self.used = np.zeros(shape, bool)
+        solid = np.zeros(shape[1], bool)
+        cut = 0.0
         for values, mask in zip(self.values, self.measured, strict=True):
             known = mask != 0
             check_rays(values, known)
@@ -109,11 +115,6 @@ class Measurement:
         into[place] = np.where(where.cpu().numpy(), values, into[place])
 
 
-_RAYS_AT_ONCE = 1 << 21
-_MOST_VIEWS = 12
-_MOST_BYTES = 1 << 27
-
-
 def scratch(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """Zeros. Large ones lie in a temporary file that has no name and goes with the array."""
     if math.prod(shape) * np.dtype(dtype).itemsize <= _MOST_BYTES:
@@ -136,11 +137,13 @@ class Panel(Measurement):
                 f"The projections have the shape {projections.shape}. The geometry needs (rows, {views}, {bins})."
             )
         super().__init__(projections, measured, cone.fans())
-        self.cone, self.heights_mm = cone, cone.heights_mm(len(self))
+        self.cone = cone
+        self.heights_mm = cone.heights_mm(len(self))
 
     def blocks(self, rays: Rays) -> Iterator[slice]:
         """The views of `rays` in blocks that fit in memory. None holds both scanned and added views."""
-        step, scanned = int(np.clip(_RAYS_AT_ONCE // (len(self) * rays.bins), 2, _MOST_VIEWS)), self.values.shape[1]
+        step = int(np.clip(_RAYS_AT_ONCE // (len(self) * rays.bins), 2, _MOST_VIEWS))
+        scanned = self.values.shape[1]
         for first, end in ((0, scanned), (scanned, len(rays.angles))):
             yield from (slice(start, min(start + step, end)) for start in range(first, end, step))
 

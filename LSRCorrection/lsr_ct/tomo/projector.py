@@ -85,6 +85,7 @@ class SliceProjector(Projector):
         return sinograms
 
     def from_parallel(self, sinograms: Tensor) -> Tensor:
+        """Data on the rays of `parallel`, carried to our own."""
         return sinograms
 
     @abstractmethod
@@ -98,6 +99,7 @@ class ParallelProjector(SliceProjector):
     """A projector of parallel rays, whose adjoint serves as the back projection."""
 
     band_limited = False
+    """Whether it reads pixels and bins as samples of a smooth function, and so blurs neither."""
 
     def __init__(self, grid: Grid, rays: Rays, device: torch.device) -> None:
         super().__init__(grid, rays, device)

@@ -1,4 +1,4 @@
-"""Blur and resample batches of slices."""
+"""Blur, dilate and resample batches of slices, and thin a scan's rays."""
 
 import dataclasses
 from functools import lru_cache
@@ -12,6 +12,8 @@ from .fbp import Sweep
 from .geometry import Grid, Rays, centred
 
 _LEAST_ROLL = np.radians(5)  # the prior was trained on slices turned this far
+_FADE_PIXELS = 4  # of a target, over which `Resampler.reach` falls to zero; the kernel rings within three
+_SHORT_KERNEL = 5  # samples to either side, up to which a sum of shifted copies is quicker than a matrix
 
 
 @lru_cache(maxsize=32)
@@ -23,10 +25,9 @@ def _gaussian(count: int, sigma: float, device: torch.device) -> Tensor:
 
 def _blur_along(slices: Tensor, axis: int, sigma: float) -> Tensor:
     count, reach = slices.shape[axis], round(3 * sigma)
-    if reach > 5 or reach >= count:
+    if reach > _SHORT_KERNEL or reach >= count:
         matrix = _gaussian(count, sigma, slices.device)
         return slices @ matrix.T if axis == -1 else matrix @ slices
-    # A short kernel is quicker as a sum of shifted copies.
     weights = np.exp(-((np.arange(-reach, reach + 1) / sigma) ** 2) / 2)
     total = slices.clone()
     for shift, weight in enumerate(weights[reach + 1 :].tolist(), 1):
@@ -56,7 +57,11 @@ def masked_blur(values: Tensor, weights: Tensor, sigma: float | tuple[float, flo
 
 
 def dilate(mask: Tensor, pixels: int = 1) -> Tensor:
-    """Dilate the last two axes by a square."""
+    """Dilate the last two axes by a square.
+
+    >>> dilate(torch.tensor([[True, False, False]]))
+    tensor([[ True,  True, False]])
+    """
     for axis in (-2, -1):
         for _ in range(pixels):
             count, grown = mask.shape[axis] - 1, mask.clone()
@@ -74,38 +79,40 @@ def lanczos(to: np.ndarray, to_mm: float, source: np.ndarray, source_mm: float, 
 
 
 class Resampler:
-    """Carries images between a grid and a second one that lies centred on a point of it, and perhaps turned.
+    """Carries images between a source grid and a target grid that lies centred on a point of it, and perhaps turned.
 
     Beyond either grid an image counts as zero.
 
     Args:
-        centre: Where the second grid's middle lies, in mm (down, right) of the first's.
-        roll: How far the second grid is turned clockwise, in radians. It must be square to be turned.
+        centre: Where the target's middle lies, in mm (down, right) of the source's.
+        roll: How far the target is turned clockwise, in radians. It must be square to be turned.
+
+    Attributes:
+        grid: The target.
+        reach: On the source: 1 where the target covers it, fading to 0 at the target's edge.
     """
 
     def __init__(
-        self, source: Grid, grid: Grid, device: torch.device, centre: tuple[float, float] = (0, 0), roll: float = 0
+        self, source: Grid, target: Grid, device: torch.device, centre: tuple[float, float] = (0, 0), roll: float = 0
     ) -> None:
-        self.grid, self.roll = grid, roll if abs(roll) > _LEAST_ROLL else 0
-        axes = [
-            (centred(n, mm) + at, mm, centred(source_n, source_mm), source_mm)
-            for n, mm, source_n, source_mm, at in zip(
-                grid.shape, grid.pixel_mm, source.shape, source.pixel_mm, centre, strict=True
-            )
-        ]
-        self._there = [lanczos(a, a_mm, b, b_mm, device) for a, a_mm, b, b_mm in axes]
-        self._back = [lanczos(b, b_mm, a, a_mm, device) for a, a_mm, b, b_mm in axes]
-        fades = [((n - 1) / 2 - abs(centred(n)) - 1).clip(0, 4) / 4 for n in grid.shape]
-        self.reach = self.to_source(torch.tensor(np.outer(*fades)[None], dtype=torch.float32, device=device)).clamp(
-            0, 1
-        )
-        """On the first grid: 1 where the second covers it, fading to 0 at the second's edge."""
+        self.grid = target
+        self.roll = roll if abs(roll) > _LEAST_ROLL else 0
+        self._to_target = []
+        self._to_source = []
+        for axis in (0, 1):
+            on_source = centred(source.shape[axis], source.pixel_mm[axis]), source.pixel_mm[axis]
+            on_target = centred(target.shape[axis], target.pixel_mm[axis]) + centre[axis], target.pixel_mm[axis]
+            self._to_target.append(lanczos(*on_target, *on_source, device))
+            self._to_source.append(lanczos(*on_source, *on_target, device))
+        fades = [((n - 1) / 2 - abs(centred(n)) - 1).clip(0, _FADE_PIXELS) / _FADE_PIXELS for n in target.shape]
+        window = torch.tensor(np.outer(*fades)[None], dtype=torch.float32, device=device)
+        self.reach = self.to_source(window).clamp(0, 1)
 
     def to_target(self, images: Tensor) -> Tensor:
-        return _turn(self._there[0] @ images.float() @ self._there[1].T, self.roll)
+        return _turn(self._to_target[0] @ images.float() @ self._to_target[1].T, self.roll)
 
     def to_source(self, images: Tensor) -> Tensor:
-        return self._back[0] @ _turn(images, -self.roll) @ self._back[1].T
+        return self._to_source[0] @ _turn(images, -self.roll) @ self._to_source[1].T
 
 
 def _turn(images: Tensor, roll: float) -> Tensor:
@@ -126,7 +133,9 @@ class CoarseRays:
     """
 
     def __init__(self, rays: Rays, used: np.ndarray, pixel_mm: float, step: float) -> None:
-        angles, views, bins = np.array(rays.angles), np.flatnonzero(used.any(1)), np.flatnonzero(used.any(0))
+        angles = np.array(rays.angles)
+        views = np.flatnonzero(used.any(1))
+        bins = np.flatnonzero(used.any(0))
         sweep = Sweep.of(dataclasses.replace(rays, angles=tuple(angles[views])))
         self._views = views[sweep.order[:: max(1, round(step / sweep.step))]].tolist()
         span = int(bins[-1] + 1 - bins[0])

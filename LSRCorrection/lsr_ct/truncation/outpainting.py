@@ -17,7 +17,7 @@ from ..tomo.resampling import Resampler, blur
 from .scan import CutScan
 
 # No ray outside the field is known, so a search has nothing to add to the encoder's answer.
-BUDGET = SearchBudget(first_steps=0, next_steps=0, pull=1e-6, rate=0.05)
+BUDGET = SearchBudget(first_steps=0, next_steps=0, regularisation=1e-6, rate=0.05)
 ZOOMS = 1.1, 0.9, 0.75  # the last sees the finest detail but too little around the field, so it counts only inside
 FEWEST_PASSES = 18  # a short scan has few neighbours to share passes with
 FINE_SPACING_MM, COARSE_SPACING_MM = 3.0, 6.0  # between passes, with and without a bias to fit

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..prior.checks import misfit_hu, why_not_extend, why_not_trust
-from ..prior.prior import Encoding, Prior, ray_coverage
+from ..prior.prior import Encoding, Prior, ray_coverage, training_views
 from ..prior.search import Misfit, SearchBudget, Searcher, haze_penalty, pixel_misfit, ray_misfit, weighted_sum
 from ..record import SliceRecord, slice_records
 from ..settings import Settings
@@ -21,9 +21,8 @@ from ..tomo.measurement import Measurement
 from ..tomo.resampling import CoarseRays, Resampler, masked_blur
 from .baselines import complete_classically
 
-BUDGET = SearchBudget(first_steps=30, next_steps=10, pull=5e-5, rate=0.1)
-TRUNCATION_BUDGET = SearchBudget(first_steps=40, next_steps=10, pull=1e-5, rate=0.15)
-TAUGHT_VIEWS = 300  # the views in half a turn with which the encoder was trained
+BUDGET = SearchBudget(first_steps=30, next_steps=10, regularisation=5e-5, rate=0.1)
+TRUNCATION_BUDGET = SearchBudget(first_steps=40, next_steps=10, regularisation=1e-5, rate=0.15)
 HOLD, SHARPEN = 3e3, 0.5
 FADE_MM = 40.0
 PATIENT_RADIUS_MM = 256.0
@@ -72,7 +71,8 @@ class LearnedCompletion:
         self._wider = Resampler(self._grid, prior.canvas(1.1 * zoom), backend.device)
         grid, pixel_mm = self._grid, self._grid.pixel_mm[0]
         self._projector = backend.projector(grid, rays)
-        self._coarse = CoarseRays(rays, used, pixel_mm, np.pi / TAUGHT_VIEWS)
+        trained_views = training_views(prior.architecture)
+        self._coarse = CoarseRays(rays, used, pixel_mm, np.pi / trained_views)
         self._coarse_projector = backend.projector(grid, self._coarse.rays)
         reach_mm = min(abs(rays.distances_mm).max(), grid.size_mm[0] / 2)
         self._support = backend.tensor(grid.distance_mm() < reach_mm - pixel_mm)
@@ -80,7 +80,7 @@ class LearnedCompletion:
         self._wide = Completion(self._coarse.rays, float(np.hypot(*grid.size_mm)) / 2, step=TURN)
         self._wide_projector = backend.projector(grid, self._wide.rays)
         views = np.pi / Sweep.of(self._coarse.rays, TURN if rays.is_fan else np.pi).step
-        self._density = views / TAUGHT_VIEWS if views < 0.4 * TAUGHT_VIEWS else 1.0
+        self._density = views / trained_views if views < 0.4 * trained_views else 1.0
 
     def _coarsen(self, sinograms: Tensor, measured: Tensor) -> tuple[Tensor, Tensor]:
         """The coarse rays, and how much each counts."""
