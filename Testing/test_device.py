@@ -6,8 +6,8 @@ import lsr_ct
 import numpy as np
 import pytest
 import torch
-from lsr_ct import ConeGeometry, Grid, Rays, ScanGeometry, Settings
-from lsr_ct.device import slices_at_once
+from lsr_ct import ConeGeometry, Grid, LsrError, Rays, ScanGeometry, Settings
+from lsr_ct.device import choose_device, slices_at_once
 from lsr_ct.simulation.phantom import torso
 from lsr_ct.simulation.sample import make_sample
 from lsr_ct.tomo.geometry import even_angles
@@ -96,3 +96,10 @@ def test_auto_retries_smaller_and_then_on_the_cpu(pretend_card, most_slices, dev
     if device == "cpu":
         with pytest.raises(torch.cuda.OutOfMemoryError):
             correct("cuda")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_without_cuda_auto_is_the_cpu_and_cuda_is_an_error():
+    assert choose_device("auto").type == "cpu"
+    with pytest.raises(LsrError, match="CUDA does not work"):
+        choose_device("cuda")

@@ -33,9 +33,16 @@ def case():
     return stored(np.concatenate([scan, anatomy()[1:]])), clear[0] & (GRID.distance_mm() < 200)
 
 
+def by_lsr(*arguments, **keywords):
+    """`correct_metal`, for a test that a fall-back to NMAR must not pass."""
+    result = correct_metal(*arguments, **keywords)
+    assert {entry.method for entry in result.record.slices} == {"lsr"}
+    return result
+
+
 @cache
 def corrected():
-    return correct_metal(case()[0])
+    return by_lsr(case()[0])
 
 
 def error(volume):
@@ -89,7 +96,7 @@ def test_a_flipped_and_reordered_scan_gets_the_same_correction():
 def test_oblong_pixels_and_matrix_are_corrected():
     volume = case()[0]
     squeezed = ndimage.zoom(volume.voxels[:1], (1, 1.5, 1), order=1, grid_mode=True, mode="nearest")[:, :, 8:-8]
-    result = correct_metal(squeezed, spacing_mm=(2.2, 2.2 / 1.5, 3)).volume.voxels
+    result = by_lsr(squeezed, spacing_mm=(2.2, 2.2 / 1.5, 3)).volume.voxels
     back = np.pad(
         ndimage.zoom(result, (1, 1 / 1.5, 1), order=1, grid_mode=True, mode="nearest"), ((0, 0), (0, 0), (8, 8))
     )
@@ -108,7 +115,7 @@ def test_a_mask_a_threshold_and_a_range_override_the_finder():
     assert correct_metal(volume, Settings(threshold_hu=4000)).record.slices == []
     assert correct_metal(volume, Settings(slices=(1, 1))).record.slices == []
     assert correct_metal(volume, mask=np.zeros_like(volume.voxels)).record.slices == []
-    assert error(correct_metal(volume, mask=volume.voxels > 2800).volume) < error(volume) / 3
+    assert error(by_lsr(volume, mask=volume.voxels > 2800).volume) < error(volume) / 3
 
 
 @pytest.mark.parametrize(("padding", "dtype"), [(-2000, np.int16), (-32768, np.int16), (-3024, np.float32)])
@@ -121,7 +128,7 @@ def test_padding_comes_back_as_it_was(padding, dtype):
 
 def test_an_extended_scale_keeps_its_metal():
     scan = np.rint(hu(with_metal(anatomy()[:1], [(-22, -55, 6, 6, 40)])[0])).clip(max=32767).astype(np.int16)
-    result = correct_metal(scan, spacing_mm=(2.2, 2.2, 3)).volume.voxels
+    result = by_lsr(scan, spacing_mm=(2.2, 2.2, 3)).volume.voxels
     assert result.max() == scan.max() > 15000
     assert rms((result - hu(anatomy()[:1]))[0][case()[1]]) < rms((scan - hu(anatomy()[:1]))[0][case()[1]]) / 2.5
 
@@ -138,7 +145,7 @@ def test_thin_metal_on_a_thick_implant_stays_in_the_picture():
     wire = [(0, -55, 9, 9, 25), (25, -55, 25, 1.6, 25)]
     scan = stored(with_metal(anatomy()[:1], wire)[0])
     thin = (ellipses(GRID, wire[1:]) > 12) & (scan.voxels[0] > 3000)
-    assert thin.sum() > 15 and (correct_metal(scan).volume.voxels[0][thin] > 2000).all()
+    assert thin.sum() > 15 and (by_lsr(scan).volume.voxels[0][thin] > 2000).all()
 
 
 def test_metal_without_streaks_is_left_alone():
@@ -157,7 +164,7 @@ def test_a_given_threshold_or_mask_is_obeyed_without_streaks():
 
 def test_all_that_a_given_threshold_marks_is_the_implant():
     scan = screwed("cobalt-chrome")[0]
-    marked, result = scan.voxels[0] >= 2000, correct_metal(scan, Settings(threshold_hu=2000, slices=(0, 0)))
+    marked, result = scan.voxels[0] >= 2000, by_lsr(scan, Settings(threshold_hu=2000, slices=(0, 0)))
     assert (result.metal.voxels[0] == marked).all() and (result.volume.voxels[0] == scan.voxels[0])[marked].all()
 
 
@@ -261,7 +268,7 @@ def test_objects_that_the_prior_never_saw_get_better(scale):
 def test_a_crop_around_the_implant_gets_better():
     window = np.s_[:1, 95:145, 65:127]
     crop, truth, clear = case()[0].voxels[window], hu(anatomy()[window]), case()[1][None][window]
-    result = correct_metal(crop, Settings(air=-1000, water=0), spacing_mm=(2.2, 2.2, 3)).volume.voxels
+    result = by_lsr(crop, Settings(air=-1000, water=0), spacing_mm=(2.2, 2.2, 3)).volume.voxels
     assert rms((result - truth)[clear]) < rms((crop - truth)[clear]) / 2
 
 
@@ -294,7 +301,7 @@ def roughness(voxels, where, sigma):
 @pytest.mark.parametrize(("name", "index"), [("spine-hardware", 4), ("dental-fillings", 3), ("contrast-not-metal", 2)])
 def test_real_scans_get_calmer_around_the_bright_object(name, index):
     volume = shared(f"real/{name}.nrrd")
-    before, after = volume.voxels[index], correct_metal(volume, Settings(slices=(index, index))).volume.voxels[index]
+    before, after = volume.voxels[index], by_lsr(volume, Settings(slices=(index, index))).volume.voxels[index]
     away = ndimage.distance_transform_edt(before < 2900)
     around = (away > 3) & (away < 30) & (ndimage.minimum_filter(ndimage.uniform_filter(before, 9), 9) > -500)
     assert roughness(after, around, 1) < 0.95 * roughness(before, around, 1)
@@ -302,6 +309,6 @@ def test_real_scans_get_calmer_around_the_bright_object(name, index):
 
 def test_a_sharp_noisy_scan_keeps_its_texture():
     volume = shared("real/metal-on-skin.nrrd")
-    after = correct_metal(volume, Settings(slices=(2, 2))).volume.voxels
+    after = by_lsr(volume, Settings(slices=(2, 2))).volume.voxels
     noise = [np.diff(voxels[2, 200:260, 120:200]).std() for voxels in (volume.voxels, after)]
     assert noise[1] == pytest.approx(noise[0], rel=0.06)

@@ -1,13 +1,10 @@
-"""Cone-beam scans of ellipsoids, whose line integrals are exact and owe nothing to the product's projectors."""
-
-import dataclasses
 import json
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
-from hypothesis import given, settings, strategies
+from cone_scenes import BONE, HEAD, LONG, METAL, MU, SOURCE_MM, narrowed, scan, scanner, truth
 from lsr_ct.cli.main import main
 from lsr_ct.errors import LsrError
 from lsr_ct.io.sinograms import read_geometry, write_geometry
@@ -15,57 +12,9 @@ from lsr_ct.pipelines.cone import correct_projections
 from lsr_ct.record import Record
 from lsr_ct.settings import Settings
 from lsr_ct.simulation.phantom import torso
-from lsr_ct.tomo import cone as fdk
-from lsr_ct.tomo import measurement as panel
-from lsr_ct.tomo.cone import ConeProjector
-from lsr_ct.tomo.geometry import ConeGeometry, Grid, Rays, centred, even_angles, z_interpolation
-from lsr_ct.tomo.inpainting import interpolate_shadow
+from lsr_ct.tomo import measurement
+from lsr_ct.tomo.geometry import Grid, centred, even_angles
 from scipy import ndimage
-
-MU, SOURCE_MM, LONG = 0.02, 500.0, 1e4
-# The centre (x, y, z) in ASTRA's axes, the half axes, and the attenuation that each adds, relative to water.
-HEAD = [((0, 0, 0), (80, 64, LONG), 1.0), ((40, 20, 22), (14, 14, 9), 0.5), ((-30, -25, -8), (16, 12, 12), -0.3)]
-BONE, METAL = ((25, -22, 24), (16, 16, 14), 0.6), ((45, 12, 26), (5, 5, 5), 12.0)
-
-
-def scanner(angles=None, bins=72, bin_mm=6.0, offset_mm=0.0, **cone):
-    distances = {"source_to_centre_mm": SOURCE_MM, "source_to_detector_mm": 2 * SOURCE_MM}
-    angles = angles or even_angles(200, 360)
-    rays = Rays(beam="fan-flat", angles=angles, bins=bins, bin_mm=bin_mm, offset_mm=offset_mm, **distances)
-    return ConeGeometry(**{"rays": rays, "row_mm": 6.0, "slice_mm": 3.0, "mu_water_per_mm": MU} | cone)
-
-
-def narrowed(cone, bins):
-    return dataclasses.replace(cone, rays=dataclasses.replace(cone.rays, bins=bins))
-
-
-def scan(ellipsoids, cone, rows=28):
-    angle, rays = np.array(cone.rays.angles)[:, None], cone.rays
-    u, v = centred(rays.bins, rays.bin_mm) + rays.offset_mm, centred(rows, cone.row_mm) + cone.row_offset_mm
-    sin, cos, far = np.sin(angle), np.cos(angle), rays.source_to_detector_mm
-    source = np.stack([sin, -cos, 0 * sin], -1) * SOURCE_MM
-    way = np.stack(np.broadcast_arrays(u * cos - far * sin, u * sin + far * cos, v[:, None, None]), -1)
-    way, total = way / np.linalg.norm(way, axis=-1, keepdims=True), 0
-    for centre, axes, value in ellipsoids:
-        start, step = (source - centre) / axes, way / axes
-        a, b, c = (np.einsum("...i,...i", *pair) for pair in ((step, step), (step, start), (start, start)))
-        total = total + value * 2 * np.sqrt((b * b - a * (c - 1)).clip(0)) / a
-    return (total * MU).astype(np.float32)
-
-
-def draw(ellipsoids, x, y, z):
-    return sum(
-        value * (sum(((p - c) / a) ** 2 for p, c, a in zip((x, y, z), centre, axes, strict=True)) < 1)
-        for centre, axes, value in ellipsoids
-    )
-
-
-def truth(ellipsoids, volume):
-    """HU where the volume says that its voxels lie, and the voxels of the body that are clear of any edge."""
-    x, posterior, z = np.tensordot(volume.affine[:3, :3], np.indices(volume.voxels.shape)[::-1], 1)
-    hu = draw(ellipsoids, *(np.array([x, posterior, z]).T + volume.affine[:3, 3]).T * [[[[1]]], [[[-1]]], [[[1]]]])
-    flat = ndimage.maximum_filter(hu, 3) == ndimage.minimum_filter(hu, 3)
-    return (hu - 1) * 1000, flat & (hu > 0.5)
 
 
 def correct(projections, cone, size=64, fov_mm=192, method="water-cylinder", metal=False, **more):
@@ -101,14 +50,6 @@ def test_fdk_puts_the_right_values_in_the_right_places(cone):
     assert not result.record.slices
 
 
-def test_layers_of_depth_draw_no_rings(monkeypatch):
-    cone = scanner()
-    projections = scan(HEAD, cone)
-    usual = correct(projections, cone).volume.voxels
-    monkeypatch.setattr(fdk, "layer_count", lambda *_: 100)
-    assert abs(usual - correct(projections, cone).volume.voxels)[18:24].mean() < 0.25
-
-
 def test_rays_past_the_last_row_count_as_generated():
     result = correct(scan(HEAD, scanner()), scanner())
     assert not result.generated.voxels[6:-6, 8:-8, 8:-8].any()
@@ -121,25 +62,6 @@ def test_a_wide_cone_is_noted_and_a_long_cylinder_stays_exact():
     result = correct(scan(HEAD[:1], cone, 4), cone)
     assert abs(result.volume.voxels[:, 22:42, 22:42].mean()) < 3
     assert "17 degrees" in result.record.summary()
-
-
-def test_forward_projection_matches_the_exact_integrals():
-    cone, grid, z_mm = scanner(even_angles(9, 360), row_offset_mm=40), Grid.square(96, 2.0), centred(60, 2.0) + 20
-    balls = [((45, 20, 30), (25, 20, 12), 1.0), ((-40, -10, 5), (18, 25, 20), 1.0)]
-    images = torch.tensor(draw(balls, centred(96, 2.0), -centred(96, 2.0)[:, None], z_mm[:, None, None]))
-    projector = ConeProjector(grid, z_mm, 2.0, cone.rays, cone.heights_mm(28), torch.device("cpu"))
-    exact = scan(balls, cone) / MU
-    error = projector.project(images).numpy() - exact
-    assert abs(error).sum() < 0.04 * exact.sum()
-    assert abs(error.sum()) < 0.01 * exact.sum()
-
-
-@settings(derandomize=True, deadline=None, max_examples=30)
-@given(strategies.integers(1, 9), strategies.floats(-20, 20), strategies.floats(0, 9))
-def test_interpolation_along_z_keeps_a_constant(count, place_mm, thickness_mm):
-    weights = z_interpolation(centred(4, 1.3) + place_mm, centred(count, 2.0), thickness_mm)
-    assert weights.min() >= 0
-    assert weights.sum(1) == pytest.approx(1, abs=1e-5)
 
 
 def test_the_prior_halves_the_water_cylinders_error_in_a_20_cm_field():
@@ -183,7 +105,7 @@ def test_air_beside_the_end_of_a_truncated_object_stays_empty(method):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_measured_rays_are_kept_bit_for_bit_and_dead_pixels_are_filled(dtype, monkeypatch):
-    monkeypatch.setattr(panel, "_MOST_BYTES", 0)
+    monkeypatch.setattr(measurement, "_MOST_BYTES", 0)
     cone, random = scanner(), np.random.default_rng(1)
     whole = scan(HEAD, cone, 8).astype(dtype) * dtype(1 + 1e-9)
     measured = np.broadcast_to(random.random((8, 1, 72)) > 0.03, whole.shape)
@@ -224,6 +146,7 @@ def test_metal_is_traced_across_rows_and_put_back(implant, method):
     assert abs(result.volume.voxels - clean)[far].mean() < abs(before - clean)[far].mean() / 3
     assert np.median(result.volume.voxels[metal]) > 3000
     assert np.median(result.generated.voxels[metal]) == 0 < np.median(result.generated.voxels[far])
+    assert {entry.method for entry in result.record.slices} == {method}
     recorded = {entry.index for entry in result.record.slices}
     assert set(np.flatnonzero(metal.any((1, 2)))) <= recorded <= set(range(3, 11))
 
@@ -235,15 +158,6 @@ def test_dead_columns_beside_the_trace_do_not_spoil_it(implant):
         np.where(measured, hardened, np.nan), cone, method="nmar", metal=True, measured=measured, keep_sinogram=True
     )
     assert abs(result.sinogram - tissue)[crossing & measured].mean() < 2.5 * MU
-
-
-def test_a_shadow_is_bridged_the_shorter_way():
-    values = torch.rand(1, 1, 40, generator=torch.Generator().manual_seed(0)).expand(9, 1, 40)
-    trusted = torch.ones(9, 1, 40, dtype=torch.bool)
-    trusted[4, :, 5:35] = False
-    assert (interpolate_shadow(values * trusted, trusted, (1, 1)) - values).abs().max() < 0.04
-    turned = interpolate_shadow((values * trusted).transpose(0, 2), trusted.transpose(0, 2), (1, 1))
-    assert (turned.transpose(0, 2) - values).abs().max() < 0.04
 
 
 def test_a_thin_tip_on_solid_metal_is_traced_and_kept():

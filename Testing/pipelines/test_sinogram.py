@@ -37,6 +37,12 @@ def plain(sinogram, rays):
     return hu(make_projector(GRID, rays).fbp(torch.from_numpy(sinogram / MU).float()))
 
 
+def assert_pasted(result, sinogram, rays, measured):
+    """The image is the FBP of the measured rays with the generated ones between them (Eq. 3 and 4)."""
+    assert (result.sinogram[0][measured] == sinogram[0][measured]).all() and np.isfinite(result.sinogram).all()
+    assert abs(result.volume.voxels - plain(result.sinogram, rays))[0][DISTANCE < 200].max() < 0.5
+
+
 def error(voxels, rays, where):
     return abs(voxels - plain(scan(rays), rays))[0][where].mean()
 
@@ -57,7 +63,7 @@ def test_truncation_is_filled_and_keeps_the_measured_rays(rays):
     assert error(ours.volume.voxels, rays, outside) < 0.7 * error(classical.volume.voxels, rays, outside)
     # This oval torso is the water cylinder's best case: inside the field it errs by only 4 HU.
     assert error(ours.volume.voxels, rays, DISTANCE < 76) < 10
-    assert (ours.sinogram[0][measured] == sinogram[0][measured]).all() and np.isfinite(ours.sinogram).all()
+    assert_pasted(ours, sinogram, rays, measured)
     assert ours.generated.voxels[0, 96, 96] == 0 and ours.generated.voxels[0, 96, 23] == pytest.approx(67, abs=3)
 
 
@@ -82,7 +88,8 @@ def test_a_half_fan_is_not_taken_for_truncation():
 def test_other_masks(measured, most_hu):
     result = run(scan(PARALLEL) * measured, PARALLEL, measured[None].astype(np.uint8))
     assert error(result.volume.voxels, PARALLEL, TRUTH[0] > 0.5) < most_hu
-    assert result.record.slices[0].task == "missing-rays"
+    assert (result.record.slices[0].task, result.record.slices[0].method) == ("missing-rays", "lsr")
+    assert_pasted(result, scan(PARALLEL), PARALLEL, measured)
 
 
 @pytest.mark.parametrize("angles", [even_angles(160, 120), even_angles(40, 180)], ids=["limited", "sparse"])
@@ -96,6 +103,7 @@ def test_metal_is_found_replaced_and_put_back(rays):
     rods = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]
     sinogram = spoil(torch.from_numpy(scan(rays) / MU), rods, rays).numpy() * MU
     result = run(sinogram, rays, metal=True, steps=None)
+    assert [(entry.task, entry.method) for entry in result.record.slices] == [("metal", "lsr")]
     clear = (TRUTH[0] > 0.5) & (ellipses(GRID, [(*rod[:2], 13, 13, 1) for rod in rods]) == 0)
     assert error(result.volume.voxels, rays, clear) < error(plain(sinogram, rays), rays, clear) / 3
     assert (result.volume.voxels[0][ellipses(GRID, rods) > 20] > 3000).all()

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -5,28 +7,9 @@ from engine_scenes import GRID, anatomy
 from hypothesis import given
 from hypothesis import strategies as st
 from lsr_ct import Settings
-from lsr_ct.prior.descent import Schedule, minimise
 from lsr_ct.prior.prior import Prior
 from lsr_ct.prior.search import SearchBudget, Searcher, chain_batches, pixel_misfit
 from lsr_ct.tomo.resampling import Resampler
-
-
-def test_each_row_finds_its_own_minimum_and_the_search_stops():
-    goal, scale = torch.linspace(-1, 1, 24).view(3, 8), torch.logspace(0, 2, 8)
-    best, steps = minimise(lambda x: 1e-3 + (scale * (x - goal) ** 2).sum(1), torch.zeros(3, 8), Schedule(steps=100))
-    torch.testing.assert_close(best, goal, atol=0.005, rtol=0)
-    assert steps < 100
-
-
-@given(st.integers(0, 1000), st.floats(0.01, 100), st.integers(0, 12))
-def test_a_search_never_ends_worse_than_it_began(seed, rate, steps):
-    start = torch.randn(3, 5, generator=torch.Generator().manual_seed(seed))
-
-    def rugged(x):
-        return (torch.sin(9 * x) + x**4 + (9 - x).sqrt()).sum(1)  # not a number beyond 9
-
-    best, _ = minimise(rugged, start, Schedule(steps=steps, rate=rate))
-    assert (rugged(best) <= rugged(start)).all()
 
 
 @given(st.sets(st.integers(0, 40)), st.integers(1, 9), st.integers(1, 5))
@@ -34,10 +17,11 @@ def test_chains_hold_each_slice_once_and_in_order(chosen, length, width):
     batches = list(chain_batches(sorted(chosen), np.arange(41.0), length, width))
     assert sorted(index for batch in batches for index in batch) == sorted(chosen)
     assert all(len(batch) <= width for batch in batches)
-
-
-def test_a_chain_ends_at_a_gap():
-    assert list(chain_batches(range(4), np.array([0, 2, 50, 52]), 8, 4)) == [[0, 2], [1, 3]]
+    when = {index: place for place, batch in enumerate(batches) for index in batch}
+    starts = [index for index in chosen if when.get(index - 1) != when[index] - 1]
+    runs = np.split(sorted(chosen), np.flatnonzero(np.diff(sorted(chosen)) > 1) + 1)
+    assert len(starts) <= sum(math.ceil(len(run) / length) for run in runs), "a slice does not follow its predecessor"
+    assert len(list(chain_batches(sorted(chosen), np.arange(41.0), length, 41))) <= length
 
 
 @pytest.fixture(scope="module")

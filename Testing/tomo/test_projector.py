@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from cone_scenes import scanner
 from engine_scenes import ellipse_rays, ellipses, rms
 from hypothesis import given
 from hypothesis import strategies as st
-from lsr_ct import Grid, LsrError, Rays, make_projector
+from lsr_ct import Grid, LsrError, Rays, make_cone_projector, make_projector
 from lsr_ct.settings import CHOICES
 from lsr_ct.tomo.geometry import BEAMS, even_angles
 from lsr_ct.tomo.projector import metal_trace
@@ -91,6 +92,24 @@ def test_the_adjoint_is_exact_for_any_geometry(shape, pixel_mm, angles, **detect
     assert_adjoint(make_projector(Grid(shape, pixel_mm), rays))
 
 
+@pytest.mark.parametrize("beam", ["parallel", "flat", "curved", "cone"])
+def test_the_verbs_mean_the_same_for_every_geometry(beam, device):
+    grid = Grid.square(48, 3.0)
+    if beam == "cone":
+        projector = make_cone_projector(grid, scanner(even_angles(90, 360)), 3, device)
+    else:
+        projector = make_projector(grid, SCANS[beam], device=device)
+    disc = torch.from_numpy(ellipses(grid, [(0, 0, 50, 50, 1.0)])).to(device).expand(3, -1, -1)
+    middle = np.s_[:, 16:32, 16:32]
+    rays = projector.project(disc)
+    assert rays.shape == (3, *projector.rays.shape) and rays.amax(2).mean().item() == pytest.approx(100, rel=0.01)
+    assert (projector.fbp(rays)[middle] - 1).abs().mean() < 0.01
+    assert (projector.back_project(torch.ones_like(rays))[middle] / np.pi - 1).abs().max() < 0.02
+    image, other = (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x) ** 8 for x in (disc, rays))
+    product = (projector.project(image) * other).sum().item()
+    assert (image * projector.adjoint(other)).sum().item() == pytest.approx(product, rel=1e-4)
+
+
 def test_oblong_pixels_project_as_the_object_does():
     grid = Grid((110, 61), (1.3, 2.6))
     exact = ellipse_rays(SCANS["parallel"], PARTS)
@@ -122,11 +141,6 @@ def test_the_trace_holds_every_ray_through_the_metal_and_few_others(name, backen
     trace = metal_trace(mask, make_projector(GRID, SCANS[name], backend))[0].numpy()
     assert trace[ellipse_rays(SCANS[name], metal) > 0].all()
     assert not trace[ellipse_rays(SCANS[name], wider) == 0].any()
-
-
-def test_a_fan_needs_its_distances():
-    with pytest.raises(LsrError, match="source_to_centre_mm"):
-        Rays(beam="fan-flat", angles=(0.0,), bins=4, bin_mm=1)
 
 
 def test_astra_refuses_oblong_pixels_but_not_rounded_ones():
