@@ -5,7 +5,7 @@ Slicer runs this file at every start and drops the module if an import fails, so
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import slicer
 from slicer.i18n import tr as _
@@ -22,11 +22,12 @@ if TYPE_CHECKING:
 
     from lsr_ct.record import Record
     from LSRCorrectionLib.ui.panel import Panel
-    from slicer import vtkMRMLModelNode, vtkMRMLScalarVolumeNode, vtkMRMLSegmentationNode
+    from LSRCorrectionLib.ui.widgets import Form
+    from slicer import qSlicerScriptedLoadableModule, vtkMRMLModelNode, vtkMRMLScalarVolumeNode, vtkMRMLSegmentationNode
 
 
 class LSRCorrection(ScriptedLoadableModule):
-    def __init__(self, parent: Any) -> None:
+    def __init__(self, parent: qSlicerScriptedLoadableModule) -> None:
         ScriptedLoadableModule.__init__(self, parent)
         self.parent.title = _("LSR Correction")
         self.parent.categories = [translate("qSlicerAbstractCoreModule", "Filtering")]
@@ -44,7 +45,7 @@ class LSRCorrection(ScriptedLoadableModule):
         slicer.app.connect("startupCompleted()", self.onStartupCompleted)
 
     def onStartupCompleted(self) -> None:
-        from LSRCorrectionLib.ui.layouts import open_version_1_scenes
+        from LSRCorrectionLib.ui.views import open_version_1_scenes
 
         open_version_1_scenes()
         if hasattr(slicer.modules, "sampledata"):
@@ -73,7 +74,7 @@ class LSRCorrectionWidget(ScriptedLoadableModuleWidget):
         ScriptedLoadableModuleWidget.setup(self)
         form = slicer.util.loadUI(self.resourcePath("UI/LSRCorrection.ui"))
         self.layout.addWidget(form)
-        self.ui = slicer.util.childWidgetVariables(form)
+        self.ui = cast("Form", slicer.util.childWidgetVariables(form))
         self.logic = LSRCorrectionLogic()
         self.panel = Panel(self.ui, self.logic.getParameterNode)
         if self.parent.isEntered:  # Reload calls setup, but not enter
@@ -151,7 +152,7 @@ class LSRCorrectionLogic(ScriptedLoadableModuleLogic):
 
     def getRecord(self, outputVolume: vtkMRMLScalarVolumeNode) -> Record | None:
         """The account of the run that made a volume."""
-        from LSRCorrectionLib.logic.output import record_of
+        from LSRCorrectionLib.logic.handover import record_of
 
         return record_of(outputVolume)
 
@@ -190,18 +191,22 @@ class LSRCorrectionTest(ScriptedLoadableModuleTest):
         self.test_correctsTheSample()
 
     def test_correctsTheSample(self) -> None:
-        from LSRCorrectionLib.logic import nodes, output, packages
+        from LSRCorrectionLib.logic import handover, nodes, packages
 
         if absent := packages.missing():
             self.skipTest(f"Missing packages: {', '.join(absent)}. Press Apply once to install them.")
         self.delayDisplay("Generating and correcting the sample")
-        logic, middle = LSRCorrectionLogic(), 2
-        made = [source := logic.loadSample()]
+        logic = LSRCorrectionLogic()
+        middle = 2
+        source = logic.loadSample()
+        made: list[slicer.vtkMRMLDisplayableNode | None] = [source]
         try:
             before = nodes.voxels_of(source).copy()
             result = logic.correctTruncation(source, fovMm=420, alsoMetal=True, slices=(middle, middle))
-            made += [result, *map(result.GetNodeReference, (output.REGION_ROLE, output.IMPLANT_ROLE))]
-            after, record = nodes.voxels_of(result), logic.getRecord(result)
+            implant = nodes.referenced(result, handover.IMPLANT_ROLE, slicer.vtkMRMLSegmentationNode)
+            made += [result, handover.region_of(result), implant]
+            after = nodes.voxels_of(result)
+            record = logic.getRecord(result)
             self.assertTrue((nodes.voxels_of(source) == before).all(), "the input was changed")
             self.assertEqual(record and {entry.task for entry in record.slices}, {"metal", "truncation"})
             self.assertGreater(after[middle].max(), 2500, "the implant was not put back")

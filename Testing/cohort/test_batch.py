@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import distributed
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -222,7 +223,6 @@ def test_a_killed_process_costs_one_scan_and_leaves_nothing_of_it(folder):
 
 
 def test_a_cluster_finishes_after_one_of_two_workers_is_killed(folder):
-    distributed = pytest.importorskip("distributed")
     volume_file("in/c.nrrd")
     (folder / "stall.py").write_text(STALL)
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -248,7 +248,6 @@ def test_a_cluster_finishes_after_one_of_two_workers_is_killed(folder):
 
 
 def test_a_cluster_of_another_release_or_without_workers_ends_the_run(monkeypatch, capsys):
-    distributed = pytest.importorskip("distributed")
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **loopback) as cluster:
         line = f"{QUICK} --scheduler {cluster.scheduler_address}"

@@ -9,17 +9,12 @@ import tempfile
 
 import lsr_ct  # noqa: F401  (before the staged copy is on the path, so that the other tests keep the checkout's)
 import pytest
+import slicer
+from slicer_tests import scenes
+from slicer_tests.stand_ins import staging
+from slicer_tests.user import User
 
-IN_SLICER = hasattr(sys.modules.get("slicer"), "app")
-if not IN_SLICER and os.environ.get("CI") != "true":  # in CI a missing package is a failure
-    pytest.importorskip("slicer")
-    pytest.importorskip("PySide6")
-
-import slicer  # noqa: E402
-from slicer_tests import scenes  # noqa: E402
-from slicer_tests.stand_ins import staging  # noqa: E402
-from slicer_tests.user import User  # noqa: E402
-
+IN_SLICER = hasattr(slicer, "app")
 if not IN_SLICER:
     from slicer_tests.stand_ins import application, core
 
@@ -59,6 +54,7 @@ def temporary(running, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # on closing a temporary DICOM database, Slicer may make one in the current folder
     if not IN_SLICER:
         launcher = staging.write_launcher(tmp_path / "Slicer bin")
+        monkeypatch.setenv(staging.REPLIES, str(tmp_path.parent))
         monkeypatch.setenv("PATH", f"{launcher}{os.pathsep}{os.environ['PATH']}")
     yield folder
     assert not [path.name for path in folder.glob("lsr-*")]

@@ -89,14 +89,14 @@ def test_the_worker_and_its_folder_end_with_slicer(staged, temporary, ending):
     scenes.until(lambda: not scenes.workers(temporary))
 
 
-def test_time_left_follows_the_pace_and_ignores_start_up(scene, temporary, monkeypatch):
-    job = start(temporary).job
-    os.killpg(scenes.workers(temporary)[0], signal.SIGSTOP)
-    seen = [job.progress()]
+def test_time_left_follows_the_pace_and_ignores_start_up(tmp_path, monkeypatch):
+    from LSRCorrectionLib.logic.job import Exchange
+
+    exchange = Exchange(tmp_path)
+    seen = [exchange.progress()]
     for now, done in ((100, 0), (110, 1), (130, 3)):
         with monkeypatch.context() as clock:
             clock.setattr(time, "monotonic", lambda now=now: now)
-            job.exchange.report(done, 4)
-            seen.append(job.progress())
-    job.close()
+            exchange.report(done, 4)
+        seen.append(exchange.progress())
     assert seen == [(None, None), (0, None), (0.25, 30), (0.75, 10)]

@@ -58,6 +58,25 @@ def test_every_control_has_a_tooltip(staged):
     assert not [each.get("name") for each in controls if not each.findtext("property[@name='toolTip']/string")]
 
 
+def test_the_types_name_only_what_exists(staged):
+    """The stubs against the real MRML classes and `slicer.util`, and the typed forms against their files."""
+    from LSRCorrectionLib.ui import widgets
+
+    def members(node):
+        named = (part for part in node.body if isinstance(part, ast.FunctionDef | ast.ClassDef | ast.AnnAssign))
+        return [getattr(part, "name", None) or part.target.id for part in named]
+
+    stubs = REPOSITORY / "Testing/slicer_tests/stubs/slicer"
+    classes = [node for node in ast.parse((stubs / "__init__.pyi").read_text()).body if isinstance(node, ast.ClassDef)]
+    owners = {getattr(slicer, node.name): node for node in classes if node.name.startswith("vtk")}
+    owners[slicer.util] = ast.parse((stubs / "util.pyi").read_text())
+    assert not [(owner, name) for owner, node in owners.items() for name in members(node) if not hasattr(owner, name)]
+    for form, name in ((widgets.Form, "LSRCorrection"), (widgets.SinogramForm, "LSRSinograms")):
+        drawn = ElementTree.parse(staged / f"Resources/UI/{name}.ui").iter("widget")
+        typed = {(key, kind.rpartition(".")[2]) for key, kind in form.__annotations__.items()}
+        assert typed <= {(widget.get("name"), widget.get("class")) for widget in drawn}
+
+
 def test_translators_are_given_plain_literals(staged):
     trees = [ast.parse(path.read_text()) for path in (*staged.glob("*.py"), *staged.glob("LSRCorrectionLib/*/*.py"))]
     calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]

@@ -6,6 +6,7 @@ import types
 import zipfile
 from pathlib import Path
 
+import file_samples
 import lsr_ct
 import numpy as np
 import pydicom
@@ -298,7 +299,7 @@ def test_save_as_dicom_writes_the_derived_series_on_the_scanners_geometry(user, 
 
 
 def test_the_header_reaches_the_engine_and_a_changed_input_is_not_exported(logic, tmp_path):
-    from LSRCorrectionLib.logic.origin import volume_of
+    from LSRCorrectionLib.logic.handover import volume_of
 
     with scenes.from_dicom(scenes.sample(metal=False), tmp_path, DataCollectionDiameter=500) as source:
         assert volume_of(source).fields.data_collection_diameter_mm == 500
@@ -314,16 +315,38 @@ def test_the_header_reaches_the_engine_and_a_changed_input_is_not_exported(logic
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", ["earlier.nrrd", "earlier.nii.gz"])
-def test_what_an_earlier_run_generated_or_copied_stays_marked(user, scene, tmp_path, name):
-    scan = scenes.sample(metal=False)
-    marks = np.zeros(scan.voxels.shape, np.uint8)
-    marks[1:, 60:100, 10:30], marks[1:, 60:100, 130:150] = 100, COPIED
-    earlier = lsr_ct.Result(
-        volume=scan, generated=Volume(marks, scan.affine), record=lsr_ct.Record(settings=Settings())
-    )
-    lsr_ct.write(earlier, tmp_path / name)
-    slicer.modules.volumes.logic().AddArchetypeVolume(str(tmp_path / name), "Earlier", 0)
+MARKS = np.zeros((5, 160, 160), np.uint8)
+MARKS[1:, 60:100, 10:30], MARKS[1:, 60:100, 130:150] = 100, COPIED
+
+
+def load_earlier_result(path):
+    """Write a result as the command does, and load it as Add Data does."""
+    slices = file_samples.slices_of(scenes.sample(metal=False).voxels, PixelSpacing=[2.5, 2.5])
+    scan = lsr_ct.read(file_samples.write_slices(slices, path.with_name("source")))
+    record = lsr_ct.Record(settings=Settings())
+    lsr_ct.write(lsr_ct.Result(volume=scan, generated=Volume(MARKS, scan.affine), record=record), path, source=scan)
+    first = path / "lsr-00001.dcm" if path.is_dir() else path
+    return slicer.modules.volumes.logic().AddArchetypeVolume(str(first), "Earlier", 0)
+
+
+@pytest.mark.parametrize("name", ["earlier.nii.gz", "earlier.mha", "dicom"])
+def test_the_marks_are_found_in_any_file_that_the_command_wrote(scene, tmp_path, name):
+    from LSRCorrectionLib.logic.handover import marked_volume_of
+
+    volume = marked_volume_of(load_earlier_result(tmp_path / name))
+    np.testing.assert_array_equal(volume.generated, MARKS)
+    assert volume.extended
+
+
+def test_an_overwritten_volume_does_not_keep_the_marks_of_its_file(logic, tmp_path):
+    from LSRCorrectionLib.logic.handover import marked_volume_of
+
+    output = logic.correctMetal(scenes.add(scenes.sample(metal=False)), load_earlier_result(tmp_path / "earlier.nrrd"))
+    assert (marked_volume_of(output).generated, marked_volume_of(output).extended) == (None, False)
+
+
+def test_what_an_earlier_run_generated_or_copied_stays_marked(user, scene, tmp_path):
+    load_earlier_result(tmp_path / "earlier.nrrd")
     user.look()
     first = user.run()
     assert "generated" in user.ui.statusLabel.text and "copied" in user.ui.legendLabel.text
@@ -331,6 +354,6 @@ def test_what_an_earlier_run_generated_or_copied_stays_marked(user, scene, tmp_p
 
     second = user.widget.logic.correctMetal(slicer.util.getNode(first.GetName()))
     region = second.GetNodeReference("LSR.GeneratedRegion")
-    np.testing.assert_array_equal(scenes.segment(region, "Generated", second), marks == 100)
-    np.testing.assert_array_equal(scenes.segment(region, "Copied", second), marks == COPIED)
+    np.testing.assert_array_equal(scenes.segment(region, "Generated", second), MARKS == 100)
+    np.testing.assert_array_equal(scenes.segment(region, "Copied", second), MARKS == COPIED)
     assert "copied from an earlier scan" in second.GetAttribute("LSR.Summary")

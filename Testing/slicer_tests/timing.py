@@ -1,4 +1,4 @@
-"""Measure for how long each step keeps Slicer's own thread busy, on 400 slices of 512 x 512. In the application:
+"""Measure for how long each step keeps Slicer's own thread busy, on 1,000 slices of 512 x 512. In the application:
 
 Slicer --additional-module-path LSRCorrection --python-script Testing/slicer_tests/timing.py
 """
@@ -30,7 +30,7 @@ def main():
 
     sample, user = make_sample(size=512, truncation=False), User()
     panel, ui = user.widget.panel, user.ui
-    scenes.add(Volume(sample.voxels[[0] * 170 + [1, 2, 3] * 20 + [4] * 170], sample.affine))
+    scenes.add(Volume(sample.voxels[[0] * 470 + [1, 2, 3] * 20 + [4] * 470], sample.affine))
     step("examine the scan", lambda: None)
     step("scroll", lambda: scroll("Red", 500))
     step("move the threshold", lambda: ui.thresholdEdit.setText("2000"))

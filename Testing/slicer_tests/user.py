@@ -1,12 +1,15 @@
 """Someone at the panel, in the application or on its stand-ins. They can reach only what is visible and enabled."""
 
+import os
 import time
+from unittest import mock
 
 import numpy as np
 import slicer
 from lsr_ct.volume.volume import Volume, resample_labels
 
 from . import scenes
+from .stand_ins.staging import REPLAY
 
 MODULE = "LSRCorrection"
 USERS_LAYOUT = slicer.vtkMRMLLayoutNode.SlicerLayoutConventionalView
@@ -111,7 +114,8 @@ class User:
     def run_quickly(self):
         """Where it does not matter how well the scan is corrected."""
         self.choose("methodComboBox", "Linear" if self.state.settings.metal else "Classical")
-        result = self.run()
+        with mock.patch.dict(os.environ, {REPLAY: "1"}):
+            result = self.run()
         assert result, self.ui.statusLabel.text
         return result
 

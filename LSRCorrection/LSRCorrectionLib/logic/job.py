@@ -1,9 +1,11 @@
-"""One piece of work in a PythonSlicer child, with a private folder that never outlives it."""
+"""One piece of work in a PythonSlicer child, and its private folder, which never outlives it. Free of Slicer."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
+import json
 import logging
 import os
 import shutil
@@ -19,25 +21,87 @@ from typing import Any
 import numpy as np
 from lsr_ct import errors
 from lsr_ct.errors import LsrError
-from lsr_ct.volume.volume import Volume
+from lsr_ct.io.provenance import StoredVolume
+from lsr_ct.volume.volume import StatedFields, Volume
 
 from .. import MODULE_FOLDER
 from . import packages
-from .tasks import Exchange, Message
+
+Message = dict[str, Any]
 
 WORKER_SCRIPT = MODULE_FOLDER / "Resources" / "Scripts" / "LSRWorker.py"
 EXTRA_PACKAGES_VARIABLE = "LSR_EXTRA_PACKAGES"
+GENERATED_SEGMENT, COPIED_SEGMENT, IMPLANT_SEGMENT = "Generated", "Copied", "Implant"  # the masks of a reply
 STREAMS = "stdout", "stderr"
 POLL_SECONDS = 0.1
 TIDYING_SECONDS = 10.0  # for a dismissed worker to remove its partial files
 _FATAL = ("Fatal Python error", "Windows fatal exception")
 
 
+class Exchange:
+    """One job's files. A message is written after the arrays that it describes.
+
+    Voxels travel as plain arrays, because Slicer's readers reorder the slices of a left-handed volume.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._progress = folder / "progress.txt"
+
+    def send(self, name: str, message: Message, **contents: np.ndarray | Volume | None) -> None:
+        for key, content in contents.items():
+            if isinstance(content, Volume):
+                fields = content.fields and dataclasses.asdict(content.fields)
+                arrays = {key: content.voxels, f"{key}-generated": content.generated}
+                extended = isinstance(content, StoredVolume) and content.extended
+                self.send(key, {"affine": content.affine.tolist(), "fields": fields, "extended": extended}, **arrays)
+            elif content is not None:
+                np.save(self.folder / f"{key}.npy", content)
+        (self.folder / f"{name}.json").write_text(json.dumps(message), encoding="utf-8")
+
+    def has(self, filename: str) -> bool:
+        return (self.folder / filename).exists()
+
+    def message(self, name: str) -> Message:
+        return json.loads((self.folder / f"{name}.json").read_text(encoding="utf-8"))
+
+    def array(self, key: str) -> np.ndarray:
+        """The array, mapped and not read. Windows cannot delete its file while it is in use."""
+        return np.asarray(np.load(self.folder / f"{key}.npy", mmap_mode="c"))
+
+    def optional_array(self, key: str) -> np.ndarray | None:
+        return self.array(key) if self.has(f"{key}.npy") else None
+
+    def volume(self, key: str) -> StoredVolume:
+        header = self.message(key)
+        stated = header["fields"] or {}
+        fields: Message = {name: tuple(value) if isinstance(value, list) else value for name, value in stated.items()}
+        return StoredVolume(
+            self.array(key),
+            np.array(header["affine"]),
+            fields=StatedFields(**fields) if fields else None,
+            generated=self.optional_array(f"{key}-generated"),
+            extended=header["extended"],
+        )
+
+    def report(self, done: int, total: int) -> None:
+        with self._progress.open("a") as lines:
+            lines.write(f"{done / total if total else 0} {time.monotonic()}\n")
+
+    def progress(self) -> tuple[float | None, float | None]:
+        """The fraction done and the seconds left, each `None` until it is known."""
+        whole_lines = self._progress.read_text().split("\n")[:-1] if self._progress.exists() else []
+        if not whole_lines:
+            return None, None
+        first, began = map(float, whole_lines[0].split())  # The start-up before that says nothing about the pace.
+        fraction, now = map(float, whole_lines[-1].split())
+        return fraction, (now - began) * (1 - fraction) / (fraction - first) if fraction > first else None
+
+
 class Job:
     """Starts when it is made. Poll `finished` or call `wait`, then read `reply`; always `close` it."""
 
     def __init__(self, request: Message, **contents: np.ndarray | Volume | None) -> None:
-        self._first_report: tuple[float, float] | None = None
         self._writes_files = request["task"] in ("command", "export")
         self.exchange = Exchange(Path(tempfile.mkdtemp(prefix="lsr-")))
         try:
@@ -78,22 +142,15 @@ class Job:
     def printed(self, stream: str) -> str:
         return (self.exchange.folder / stream).read_text(encoding="utf-8", errors="replace")
 
-    def progress(self) -> tuple[float | None, float | None]:
-        """The fraction done and the seconds left, each `None` until it is known."""
-        fraction, now = self.exchange.progress(), time.monotonic()
-        if fraction is None:
-            return None, None
-        self._first_report = self._first_report or (fraction, now)
-        since_fraction, since = self._first_report  # start-up says nothing about the pace
-        if fraction <= since_fraction:
-            return fraction, None
-        return fraction, (now - since) * (1 - fraction) / (fraction - since_fraction)
+    @property
+    def log(self) -> str:
+        return "".join(map(self.printed, STREAMS))
 
     def reply(self) -> Message:
         """What the finished worker answered. Its failure is raised in its own words, and with its own type."""
         if self._process.returncode == 0 and self.exchange.has("reply.json"):
             return self.exchange.message("reply")
-        log = "".join(map(self.printed, STREAMS)).strip()
+        log = self.log.strip()
         if log:
             logging.error("The LSR worker wrote:\n%s", log)
         with contextlib.suppress(FileNotFoundError, ValueError):  # it died before or while it said why

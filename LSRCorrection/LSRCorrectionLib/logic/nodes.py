@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Protocol, TypeVar
+
 import numpy as np
 import slicer
 import vtk
 from lsr_ct.errors import LsrError
-from numpy.typing import ArrayLike
-from slicer import vtkMRMLDisplayableNode, vtkMRMLNode, vtkMRMLScalarVolumeNode
-from vtk.util import numpy_support
+from slicer import vtkMRMLDisplayableNode, vtkMRMLNode, vtkMRMLScalarVolumeNode, vtkMRMLTransformNode
+from vtkmodules.util import numpy_support
 
-SCALAR_VOLUME = "vtkMRMLScalarVolumeNode"
 FLIP_RAS_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+Node = TypeVar("Node", bound=vtkMRMLNode)
+Shown = TypeVar("Shown", bound=vtkMRMLDisplayableNode)
+Display = TypeVar("Display", covariant=True)
+
+
+class _Displayable(Protocol[Display]):
+    def CreateDefaultDisplayNodes(self) -> None: ...
+    def GetDisplayNode(self) -> Display | None: ...
 
 
 def is_scalar_volume(node: object) -> bool:
     """Label maps and colour volumes derive from the scalar volume, so only the class name tells them apart."""
-    return isinstance(node, vtkMRMLNode) and node.GetClassName() == SCALAR_VOLUME
+    return isinstance(node, vtkMRMLNode) and node.GetClassName() == vtkMRMLScalarVolumeNode.__name__
 
 
 def voxels_of(node: vtkMRMLScalarVolumeNode | None, role: str = "input") -> np.ndarray:
@@ -39,8 +48,10 @@ def ijk_to_ras(node: vtkMRMLScalarVolumeNode) -> np.ndarray:
     """From array indices to the volume's own RAS. A parent transform is left out: the rays follow the scanner."""
     matrix = vtk.vtkMatrix4x4()
     node.GetIJKToRASMatrix(matrix)
-    start = node.GetImageData().GetExtent()[::2]
-    return slicer.util.arrayFromVTKMatrix(matrix) @ translation(start)
+    to_ras = slicer.util.arrayFromVTKMatrix(matrix)
+    if image := node.GetImageData():
+        to_ras[:, 3] = to_ras @ [*image.GetExtent()[::2], 1]
+    return to_ras
 
 
 def affine_of(node: vtkMRMLScalarVolumeNode) -> np.ndarray:
@@ -48,18 +59,20 @@ def affine_of(node: vtkMRMLScalarVolumeNode) -> np.ndarray:
     return FLIP_RAS_LPS @ ijk_to_ras(node)
 
 
-def translation(shift: ArrayLike) -> np.ndarray:
-    matrix = np.eye(4)
-    matrix[:3, 3] = shift
-    return matrix
-
-
-def move_point(point: np.ndarray, source: vtkMRMLNode | None, target: vtkMRMLNode | None) -> np.ndarray:
-    """A point of one node's RAS in another's, through any parent transforms. `None` stands for the world."""
+def transform_between(
+    source: vtkMRMLDisplayableNode | None, target: vtkMRMLDisplayableNode | None
+) -> vtk.vtkGeneralTransform:
+    """From one node's RAS to another's, through any parent transforms. `None` stands for the world."""
     transform = vtk.vtkGeneralTransform()
-    parents = (node.GetParentTransformNode() if node else None for node in (source, target))
-    slicer.vtkMRMLTransformNode.GetTransformBetweenNodes(*parents, transform)
-    return np.array(transform.TransformPoint([float(value) for value in point[:3]]))
+    start, end = (node.GetParentTransformNode() if node else None for node in (source, target))
+    vtkMRMLTransformNode.GetTransformBetweenNodes(start, end, transform)
+    return transform
+
+
+def fill_image(image: vtk.vtkImageData, voxels: np.ndarray) -> None:
+    image.SetDimensions(voxels.shape[::-1])
+    image.AllocateScalars(numpy_support.get_vtk_array_type(voxels.dtype), 1)
+    numpy_support.vtk_to_numpy(image.GetPointData().GetScalars()).reshape(voxels.shape)[:] = voxels
 
 
 def fill_volume(node: vtkMRMLScalarVolumeNode, voxels: np.ndarray, to_ras: np.ndarray) -> None:
@@ -70,25 +83,64 @@ def fill_volume(node: vtkMRMLScalarVolumeNode, voxels: np.ndarray, to_ras: np.nd
     node.SetAndObserveImageData(image)
 
 
-def add_scratch(class_name: str, name: str) -> vtkMRMLDisplayableNode:
-    """A node for display alone: in no list and in no saved scene."""
-    node = getattr(slicer, class_name)()
+def ensure_display(node: _Displayable[Display]) -> Display:
+    """The display node of a node in the scene, which is made if there is none."""
+    node.CreateDefaultDisplayNodes()
+    display = node.GetDisplayNode()
+    assert display is not None
+    return display
+
+
+def window_of(volume: vtkMRMLScalarVolumeNode) -> tuple[float, float] | None:
+    """Width and level in grey values, or `None` if the volume has never been shown."""
+    display = volume.GetDisplayNode()
+    return (display.GetWindow(), display.GetLevel()) if display else None
+
+
+def set_window(volume: vtkMRMLScalarVolumeNode, width: float, level: float) -> None:
+    display = ensure_display(volume)
+    display.AutoWindowLevelOff()
+    display.SetWindowLevel(width, level)
+
+
+def copy_window(source: vtkMRMLScalarVolumeNode, target: vtkMRMLScalarVolumeNode) -> None:
+    """Show two volumes alike; a window of its own would make a result look different where it is not."""
+    display = ensure_display(target)
+    if model := source.GetDisplayNode():
+        set_window(target, model.GetWindow(), model.GetLevel())
+        display.SetAndObserveColorNodeID(model.GetColorNodeID())
+        display.SetInterpolate(model.GetInterpolate())
+
+
+def add_scratch(node: Shown, name: str) -> Shown:
+    """Add a new node for display alone: in no list and in no saved scene."""
     node.SetName(name)
     node.SetHideFromEditors(True)
     node.SetSaveWithScene(False)
     slicer.mrmlScene.AddNode(node)
-    node.CreateDefaultDisplayNodes()
-    node.GetDisplayNode().SetSaveWithScene(False)
+    ensure_display(node).SetSaveWithScene(False)
     return node
 
 
-def add_beside(volume: vtkMRMLScalarVolumeNode, class_name: str, suffix: str) -> vtkMRMLDisplayableNode:
-    """A new node that is named after a volume, and moves and is filed with it."""
-    node = slicer.mrmlScene.AddNewNodeByClass(class_name, free_name(f"{volume.GetName()} {suffix}"))
+def add_beside(volume: vtkMRMLScalarVolumeNode, kind: type[Shown], suffix: str) -> Shown:
+    """Add a new node that is named after a volume, and moves and is filed with it."""
+    node = slicer.mrmlScene.AddNewNodeByClass(kind.__name__, free_name(f"{volume.GetName()} {suffix}"))
+    assert isinstance(node, kind)
     node.CreateDefaultDisplayNodes()
-    node.SetAndObserveTransformNodeID(volume.GetTransformNodeID())
-    file_beside(node, volume)
+    place_beside(node, volume)
     return node
+
+
+def place_beside(node: vtkMRMLDisplayableNode, sibling: vtkMRMLDisplayableNode) -> None:
+    """Put a node under its sibling's parent transform, and under its study or folder."""
+    node.SetAndObserveTransformNodeID(sibling.GetTransformNodeID())
+    hierarchy = slicer.mrmlScene.GetSubjectHierarchyNode()
+    sibling_item = hierarchy.GetItemByDataNode(sibling)
+    parent = hierarchy.GetItemParent(sibling_item) if sibling_item else hierarchy.GetSceneItemID()
+    if item := hierarchy.GetItemByDataNode(node):
+        hierarchy.SetItemParent(item, parent)
+    else:
+        hierarchy.CreateItem(parent, node)
 
 
 def free_name(name: str) -> str:
@@ -96,45 +148,36 @@ def free_name(name: str) -> str:
     return slicer.mrmlScene.GenerateUniqueName(name) if slicer.mrmlScene.GetFirstNodeByName(name) else name
 
 
-def listed(class_name: str) -> list[vtkMRMLNode]:
+def listed(kind: type[Node]) -> list[Node]:
     """The nodes of exactly this class that the user can see in Slicer's lists."""
-    nodes = slicer.util.getNodesByClass(class_name)
-    return [node for node in nodes if node.GetClassName() == class_name and not node.GetHideFromEditors()]
+    nodes = [node for node in slicer.util.getNodesByClass(kind.__name__) if isinstance(node, kind)]
+    return [node for node in nodes if node.GetClassName() == kind.__name__ and not node.GetHideFromEditors()]
 
 
-def in_scene(node: vtkMRMLNode | None) -> bool:
-    return node is not None and node.GetScene() is not None
+def referenced(node: vtkMRMLNode | None, role: str, kind: type[Node]) -> Node | None:
+    """The node of that kind to which `node` refers in that role."""
+    other = node.GetNodeReference(role) if node else None
+    return other if isinstance(other, kind) else None
+
+
+def release(volume: vtkMRMLScalarVolumeNode, role: str, kind: type[Node]) -> Node | None:
+    """Drop a reference, and return the node that it held unless another volume, such as a clone, holds it too."""
+    node = referenced(volume, role, kind)
+    volume.SetNodeReferenceID(role, None)
+    shared = any(other.GetNodeReference(role) is node for other in listed(vtkMRMLScalarVolumeNode))
+    return None if shared else node
+
+
+def if_in_scene(node: Node | None) -> Node | None:
+    """The node, or `None` if it has been removed."""
+    return node if node and node.GetScene() else None
 
 
 def remove(node: vtkMRMLDisplayableNode | None) -> None:
     """Remove a node, if it is still there, with the display and storage nodes that served it."""
-    if node is None or not in_scene(node):
+    if not (node := if_in_scene(node)):
         return
-    helpers = [node.GetNthDisplayNode(index) for index in range(node.GetNumberOfDisplayNodes())]
-    for each in (node, *helpers, node.GetStorageNode()):
-        if in_scene(each):
+    displays = [node.GetNthDisplayNode(index) for index in range(node.GetNumberOfDisplayNodes())]
+    for each in (node, *displays, node.GetStorageNode()):
+        if each and each.GetScene():
             slicer.mrmlScene.RemoveNode(each)
-
-
-def file_beside(node: vtkMRMLNode, sibling: vtkMRMLNode) -> int:
-    """Put a node under its sibling's study or folder, and return its subject hierarchy item."""
-    hierarchy = slicer.mrmlScene.GetSubjectHierarchyNode()
-    sibling_item = hierarchy.GetItemByDataNode(sibling)
-    parent = hierarchy.GetItemParent(sibling_item) if sibling_item else hierarchy.GetSceneItemID()
-    if item := hierarchy.GetItemByDataNode(node):
-        hierarchy.SetItemParent(item, parent)
-        return item
-    return hierarchy.CreateItem(parent, node)
-
-
-def fill_image(image: vtk.vtkImageData, voxels: np.ndarray) -> None:
-    image.SetDimensions(voxels.shape[::-1])
-    image.AllocateScalars(numpy_support.get_vtk_array_type(voxels.dtype), 1)
-    numpy_support.vtk_to_numpy(image.GetPointData().GetScalars()).reshape(voxels.shape)[:] = voxels
-
-
-def cropped(mask: np.ndarray, to_ras: np.ndarray, margin: int = 0) -> tuple[tuple[slice, ...], np.ndarray]:
-    """The box around a mask that is not empty, wider by `margin` voxels where there is room, and its matrix to RAS."""
-    spans = [np.flatnonzero(mask.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
-    box = tuple(slice(max(span[0] - margin, 0), span[-1] + 1 + margin) for span in spans)
-    return box, to_ras @ translation([part.start for part in box[::-1]])

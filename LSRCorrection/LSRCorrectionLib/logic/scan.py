@@ -12,10 +12,11 @@ from lsr_ct.metal.segmentation import MetalFinder
 from lsr_ct.settings import Settings
 from lsr_ct.truncation.field import Field, cut_slices, find_field
 from lsr_ct.volume.stack import Stack
+from lsr_ct.volume.volume import shifted
 from numpy.typing import ArrayLike
 from slicer import vtkMRMLScalarVolumeNode, vtkMRMLSegmentationNode
 
-from . import nodes, origin, segments
+from . import handover, nodes, segments
 from .state import State, Watch
 
 
@@ -41,34 +42,32 @@ class Scan:
 
     def __init__(self, node: vtkMRMLScalarVolumeNode, settings: Settings) -> None:
         self.node = node
-        self.stack = Stack(origin.volume_of(node), settings)
+        self.stack = Stack(handover.volume_of(node), settings)
         if min(self.stack.grid.shape) < 2:
             raise LsrError("The volume is one slice that is not axial. Select the whole CT series.")
         self.to_ras = nodes.ijk_to_ras(node)
-        self.upright_to_ras = self.to_ras @ self._upright_to_ijk()
+        self.upright_to_ras = self.to_ras @ self.stack.to_ijk
         self._field = functools.lru_cache(4)(functools.partial(find_field, self.stack))
         self._cut = functools.lru_cache(2)(lambda field: cut_slices(self.stack, field, range(self.stack.count)))
 
     @staticmethod
     def fingerprint(node: vtkMRMLScalarVolumeNode | None, settings: Settings) -> tuple[object, ...]:
         image = node.GetImageData() if node else None
-        geometry = image and (image.GetMTime(), nodes.ijk_to_ras(node).tobytes())
+        geometry = (image.GetMTime(), nodes.ijk_to_ras(node).tobytes()) if node and image else None
         return node, geometry, settings.air, settings.water
 
     def field(self, settings: Settings) -> Field:
         """The engine's field. What is found in the scan is kept, so that dragging the radius costs nothing."""
-        radius_mm, centre_mm = settings.fom_radius_mm, settings.fom_centre_mm
-        if radius_mm is not None and centre_mm is None:
+        centre_mm = settings.fom_centre_mm
+        if settings.fom_radius_mm is not None and centre_mm is None:
             centre_mm = self.stack.to_patient(self._field(None, None).centre)
-        return self._field(radius_mm, centre_mm)
+        return self._field(settings.fom_radius_mm, centre_mm)
 
     def examine(self, state: State) -> Findings:
         field = self.field(state.settings)
-        mask = self.hand_mask(state)
-        finder = MetalFinder(self.stack, state.settings.threshold_hu, mask, field)
-        return Findings(
-            field, finder.threshold_hu, finder.mask, finder.slices(range(self.stack.count)), self._cut(field)
-        )
+        finder = MetalFinder(self.stack, state.settings.threshold_hu, self.hand_mask(state), field)
+        with_metal = finder.slices(range(self.stack.count))
+        return Findings(field, finder.threshold_hu, finder.mask, with_metal, self._cut(field))
 
     def hand_mask(self, state: State) -> np.ndarray | None:
         """The segment that stands for the metal, if one does."""
@@ -86,16 +85,19 @@ class Scan:
 
     def ras(self, index: float, points: ArrayLike = (0.0, 0.0)) -> np.ndarray:
         """Points `[..., 2]` of a slice in the volume's own RAS, `[..., 3]`."""
-        grid, steps = self.stack.grid, self.upright_to_ras[:3].T
+        grid = self.stack.grid
+        steps = self.upright_to_ras[:3].T
         pixels = np.divide(points, grid.pixel_mm) + (np.array(grid.shape) - 1) / 2
         return index * steps[0] + pixels @ steps[1:3] + steps[3]
 
     def world(self, index: float, point: tuple[float, float] = (0.0, 0.0)) -> np.ndarray:
-        return nodes.move_point(self.ras(index, point), self.node, None)
+        """A point of a slice in the world, which is RAS after any parent transform."""
+        return np.array(nodes.transform_between(self.node, None).TransformPoint(self.ras(index, point).tolist()))
 
     def index_at(self, world: np.ndarray) -> int:
         """The slice nearest to a point of the world."""
-        index = np.linalg.solve(self.upright_to_ras, [*nodes.move_point(world, None, self.node), 1])[0]
+        ras = nodes.transform_between(None, self.node).TransformPoint(world[:3].tolist())
+        index = np.linalg.solve(self.upright_to_ras, [*ras, 1])[0]
         return int(np.clip(np.rint(index), 0, self.stack.count - 1))
 
     def view_axes(self, index: int) -> np.ndarray:
@@ -107,19 +109,7 @@ class Scan:
 
     def place(self, first: int, upright: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Consecutive upright slices in the node's storage order, and their matrix to RAS."""
-        return self.stack.stored(upright), self.to_ras @ nodes.translation(first * np.eye(3)[2 - self.stack.axis])
-
-    def _upright_to_ijk(self) -> np.ndarray:
-        """From (slice, row, column) to (i, j, k), read off from where `Stack.upright` takes its first voxels."""
-        shape = self.stack.volume.voxels.shape
-        ramps = np.ix_(*map(np.arange, shape))[::-1]
-        indices = [self.stack.upright(np.broadcast_to(ramp, shape)) for ramp in ramps]
-        matrix = np.eye(4)
-        matrix[:3, 3] = [each[0, 0, 0] for each in indices]
-        matrix[:3, 0] = np.eye(3)[2 - self.stack.axis]
-        matrix[:3, 1] = [each[0, 1, 0] - each[0, 0, 0] for each in indices]
-        matrix[:3, 2] = [each[0, 0, 1] - each[0, 0, 0] for each in indices]
-        return matrix
+        return self.stack.stored(upright), shifted(self.to_ras, first * self.stack.to_ijk[:3, 0])
 
 
 class Examination:
@@ -139,14 +129,14 @@ class Examination:
         """In a `hurry` the findings may lag, since each step of a dragged radius would search for the metal again."""
         settings = state.settings
         try:
-            if self._watch.changed("scan", Scan.fingerprint(state.source, settings)):
+            if self._watch.update("scan", Scan.fingerprint(state.source, settings)):
                 self.scan = self.findings = self.error = None
-                self.scan = Scan(state.source, settings)
+                self.scan = Scan(state.source, settings) if state.source else None
             field = settings.fom_radius_mm, settings.fom_centre_mm
-            if self.scan is None or (self._watch.changed("field", field) and hurry and self.findings):
+            if self.scan is None or (self._watch.update("field", field) and hurry and self.findings):
                 return
             mask = settings.metal and state.use_segment and segments.fingerprint(state.segmentation, state.segment_id)
-            if self._watch.changed("findings", self.scan, field, settings.threshold_hu, mask):
+            if self._watch.update("findings", self.scan, field, settings.threshold_hu, mask):
                 self.findings = self.error = None
                 self.findings = self.scan.examine(state)
         except LsrError as error:

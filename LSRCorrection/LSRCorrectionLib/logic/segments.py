@@ -8,12 +8,12 @@ import numpy as np
 import slicer
 import vtk
 from lsr_ct.errors import LsrError
+from lsr_ct.volume.volume import cropped
 from slicer import vtkMRMLScalarVolumeNode, vtkMRMLSegmentationNode, vtkSegment
-from vtk.util import numpy_support
+from vtkmodules.util import numpy_support
 
-from . import nodes
+from . import job, nodes
 
-SEGMENTATION = "vtkMRMLSegmentationNode"
 LABELMAP = "Binary labelmap"
 WRITTEN_TAG = "LSR.VoxelsWritten"
 
@@ -25,14 +25,15 @@ class Kind(NamedTuple):
     colour: tuple[float, float, float]
 
 
-GENERATED = Kind("Generated", (1.0, 0.75, 0.1))
-COPIED = Kind("Copied", (0.2, 0.85, 0.85))
-IMPLANT = Kind("Implant", (0.55, 0.65, 0.85))
+GENERATED = Kind(job.GENERATED_SEGMENT, (1.0, 0.75, 0.1))
+COPIED = Kind(job.COPIED_SEGMENT, (0.2, 0.85, 0.85))
+IMPLANT = Kind(job.IMPLANT_SEGMENT, (0.55, 0.65, 0.85))
 HAND_MASK = Kind("Metal", (0.8, 0.4, 0.9))  # not the preview's red, which always shows what will be corrected
+OUTLINES = GENERATED, COPIED
 
 
 def add_segmentation(volume: vtkMRMLScalarVolumeNode, suffix: str) -> vtkMRMLSegmentationNode:
-    segmentation = nodes.add_beside(volume, SEGMENTATION, suffix)
+    segmentation = nodes.add_beside(volume, vtkMRMLSegmentationNode, suffix)
     segmentation.SetReferenceImageGeometryParameterFromVolumeNode(volume)
     return segmentation
 
@@ -40,7 +41,7 @@ def add_segmentation(volume: vtkMRMLScalarVolumeNode, suffix: str) -> vtkMRMLSeg
 def add_segment(segmentation: vtkMRMLSegmentationNode, kind: Kind, mask: np.ndarray, to_ras: np.ndarray) -> None:
     """Add a boolean mask `[k, j, i]`, whose voxels `to_ras` places."""
     if mask.any():
-        box, to_ras = nodes.cropped(mask, to_ras)
+        box, to_ras = cropped(mask, to_ras)
         mask = mask[box]
     image = slicer.vtkOrientedImageData()
     nodes.fill_image(image, mask.view(np.uint8))
@@ -80,21 +81,17 @@ def withdraw(segmentation: vtkMRMLSegmentationNode | None) -> None:
         set_visible(segmentation, (GENERATED,), False)
 
 
-def _is_untouched(segment: vtkSegment, segment_id: str) -> bool:
+def _is_untouched(segment: vtkSegment | None, segment_id: str) -> bool:
     """Judged by the count of voxels, which saving and loading keep while they change the labelmap's grid and values."""
+    if segment is None or segment.GetName() != segment_id:
+        return False
     image = segment.GetRepresentation(LABELMAP)
-    if segment.GetName() != segment_id or image is None or image.IsEmpty():
+    if not isinstance(image, slicer.vtkOrientedImageData) or image.IsEmpty():
         return False
     labels = numpy_support.vtk_to_numpy(image.GetPointData().GetScalars())
     written = vtk.reference("")
     segment.GetTag(WRITTEN_TAG, written)
-    return written.get() == str(np.count_nonzero(labels == segment.GetLabelValue()))
-
-
-def find_segment(segmentation: vtkMRMLSegmentationNode | None, segment_id: str) -> vtkSegment:
-    if segmentation is None or segment_id not in segment_ids(segmentation):
-        raise LsrError("The metal segment is missing. Select another, or find the metal by threshold.")
-    return segmentation.GetSegmentation().GetSegment(segment_id)
+    return str(written) == str(np.count_nonzero(labels == segment.GetLabelValue()))
 
 
 def fingerprint(segmentation: vtkMRMLSegmentationNode | None, segment_id: str) -> tuple[object, ...]:
@@ -106,11 +103,8 @@ def fingerprint(segmentation: vtkMRMLSegmentationNode | None, segment_id: str) -
     return segment, data and data.GetMTime(), parent and parent.GetTransformToWorldMTime()
 
 
-def read_segment(
-    segmentation: vtkMRMLSegmentationNode | None, segment_id: str, volume: vtkMRMLScalarVolumeNode
-) -> np.ndarray:
+def read_segment(segmentation: vtkMRMLSegmentationNode, segment_id: str, volume: vtkMRMLScalarVolumeNode) -> np.ndarray:
     """A segment on a volume's voxels, whatever the grids and the parent transforms of the two."""
-    find_segment(segmentation, segment_id)
     try:
         return slicer.util.arrayFromSegmentBinaryLabelmap(segmentation, segment_id, volume) > 0
     except RuntimeError:  # Slicer's answer to a segment with nothing in it
@@ -121,6 +115,8 @@ def read_metal(
     segmentation: vtkMRMLSegmentationNode | None, segment_id: str, volume: vtkMRMLScalarVolumeNode
 ) -> np.ndarray:
     """The user's mask of the metal, which must mark something."""
+    if segmentation is None or segment_id not in segment_ids(segmentation):
+        raise LsrError("The metal segment is missing. Select another, or find the metal by threshold.")
     mask = read_segment(segmentation, segment_id, volume)
     if not mask.any():
         raise LsrError("The metal segment is empty inside this volume. Paint it, or find the metal by threshold.")

@@ -78,8 +78,8 @@ class State:
 
     def save(self, node: vtkMRMLScriptedModuleNode) -> None:
         stored = {name: value for name, value in vars(self).items() if name not in ROLES}
-        modifying = node.StartModify()
         stored |= {"version": STATE_VERSION, "settings": self.settings.to_dict()}
+        modifying = node.StartModify()
         node.SetParameter(PARAMETER, json.dumps(stored))
         for name, role in ROLES.items():
             node.SetNodeReferenceID(role, getattr(self, name).GetID() if getattr(self, name) else None)
@@ -87,7 +87,7 @@ class State:
 
     @classmethod
     def load(cls, node: vtkMRMLScriptedModuleNode) -> State:
-        references = {name: node.GetNodeReference(role) for name, role in ROLES.items()}
+        references: dict[str, Any] = {name: node.GetNodeReference(role) for name, role in ROLES.items()}
         if not node.GetParameter(PARAMETER):
             return cls(**references)
         stored = json.loads(node.GetParameter(PARAMETER))
@@ -106,8 +106,8 @@ class Watch:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[object, ...]] = {}
 
-    def changed(self, name: str, *values: object) -> bool:
-        """Whether these values differ from the last ones given under this name. The first always do."""
+    def update(self, name: str, *values: object) -> bool:
+        """Remember these values under this name, and return whether they differ from the last. The first always do."""
         differs = self._seen.get(name) != values
         self._seen[name] = values
         return differs

@@ -7,10 +7,11 @@ import slicer
 import vtk
 from lsr_ct.errors import LsrError
 from lsr_ct.volume.hounsfield import AIR_HU, Scale
+from lsr_ct.volume.volume import cropped, shifted
 from scipy import ndimage
 from slicer import vtkMRMLModelNode, vtkMRMLScalarVolumeNode
 
-from . import nodes, output, segments
+from . import handover, nodes, segments
 
 BONE_ROLE, IMPLANT_ROLE = "LSR.BoneSurface", "LSR.ImplantSurface"
 ROLES = BONE_ROLE, IMPLANT_ROLE
@@ -24,33 +25,41 @@ SMOOTHING_PASS_BAND = 0.5  # of the windowed sinc filter; at its usual 0.1, a wi
 
 def make_surfaces(result: vtkMRMLScalarVolumeNode, bone_hu: float = BONE_HU) -> list[vtkMRMLModelNode]:
     """The bone, and the implant if there is one. They replace earlier ones that the user has not changed."""
-    voxels, record = nodes.voxels_of(result), output.record_of(result)
+    voxels = nodes.voxels_of(result)
+    record = handover.record_of(result)
     if record is None:
         raise LsrError("This volume is not a result of LSR. Correct a scan first.")
-    air, water = record.settings.air, record.settings.water
-    scale = Scale.of(voxels, AIR_HU if air is None else air, water or 0.0)
-    hu, to_ras, implant = scale.to_hu(voxels), nodes.ijk_to_ras(result), output.implant_of(result)
+    scale = Scale.unchecked(voxels, record.settings.air, record.settings.water)
+    to_ras = nodes.ijk_to_ras(result)
+    implant = handover.implant_of(result)
+    dense = voxels >= scale.grey_of(bone_hu)
     if implant is not None:
-        hu[implant] = 0
-    bone = _large_parts(hu >= bone_hu, SMALLEST_BONE_MM3 / abs(np.linalg.det(to_ras)))
+        dense &= ~implant
+    bone = _large_parts(dense, SMALLEST_BONE_MM3 / abs(np.linalg.det(to_ras)))
     if not bone.any():
         raise LsrError(f"Nothing in the result reaches {bone_hu:g} HU. Give a lower threshold for bone.")
-    np.minimum(hu, bone_hu - 1, out=hu, where=~bone)
+    box, box_to_ras = cropped(bone, to_ras, margin=1)
+    hu = np.maximum(scale.hu_of(voxels[box]), AIR_HU)
+    if implant is not None:
+        hu[implant[box]] = 0
+    np.minimum(hu, bone_hu - 1, out=hu, where=~bone[box])
+    hu -= bone_hu - 0.5
 
     withdraw_surfaces(result)
-    name = "bone, partly generated" if result.GetAttribute(output.STATEMENT_ATTRIBUTE) else "bone"
-    models = [_add_model(result, BONE_ROLE, name, BONE_COLOUR, _surface(hu, bone_hu - 0.5, bone, to_ras))]
+    name = "bone, partly generated" if result.GetAttribute(handover.STATEMENT_ATTRIBUTE) else "bone"
+    models = [_add_model(result, BONE_ROLE, name, BONE_COLOUR, _surface(hu, box_to_ras))]
     if implant is not None and implant.any():
-        surface = _surface(implant, 0.5, implant, to_ras)
+        box, box_to_ras = cropped(implant, to_ras, margin=1)
+        surface = _surface(implant[box] - np.float32(0.5), box_to_ras)
         models.append(_add_model(result, IMPLANT_ROLE, "implant surface", segments.IMPLANT.colour, surface))
-        models[0].GetDisplayNode().SetOpacity(BONE_OPACITY)
+        nodes.ensure_display(models[0]).SetOpacity(BONE_OPACITY)
     return models
 
 
 def withdraw_surfaces(result: vtkMRMLScalarVolumeNode) -> None:
     """Remove the surfaces that are still as LSR made them, and leave any other to the user."""
     for role in ROLES:
-        model = output.release(result, role)
+        model = nodes.release(result, role, vtkMRMLModelNode)
         if model and model.GetAttribute(WRITTEN_ATTRIBUTE) == _signature(model):
             nodes.remove(model)
 
@@ -64,16 +73,17 @@ def _signature(model: vtkMRMLModelNode) -> str:
 def _large_parts(mask: np.ndarray, fewest_voxels: float) -> np.ndarray:
     labels, _count = ndimage.label(mask)
     large = np.bincount(labels[mask], minlength=1) >= max(fewest_voxels, 1)
-    return large[labels]
+    parts = mask.copy()
+    parts[mask] = large[labels[mask]]
+    return parts
 
 
-def _surface(values: np.ndarray, level: float, mask: np.ndarray, to_ras: np.ndarray) -> vtk.vtkPolyData:
-    """Where `values` cross `level` around `mask`, in RAS. It is closed where the volume ends, too."""
-    box, to_ras = nodes.cropped(mask, to_ras, margin=1)
-    image = vtk.vtkImageData()
-    excess = values[box] - np.float32(level)
-    padded = -abs(np.pad(excess, 1, mode="edge"))  # puts the surface half a voxel beyond the volume's last
+def _surface(excess: np.ndarray, to_ras: np.ndarray) -> vtk.vtkPolyData:
+    """Where values `[k, j, i]` cross zero, in RAS. It is closed where the array ends, too."""
+    padded = np.pad(excess, 1, mode="edge")
+    np.copysign(padded, -1, out=padded)  # puts the surface half a voxel beyond the array's last
     padded[1:-1, 1:-1, 1:-1] = excess
+    image = vtk.vtkImageData()
     nodes.fill_image(image, padded)
     contour = vtk.vtkFlyingEdges3D()
     contour.SetInputData(image)
@@ -87,7 +97,7 @@ def _surface(values: np.ndarray, level: float, mask: np.ndarray, to_ras: np.ndar
     smooth.NormalizeCoordinatesOn()
 
     placement = vtk.vtkTransform()
-    placement.SetMatrix(slicer.util.vtkMatrixFromArray(to_ras @ nodes.translation((-1, -1, -1))))
+    placement.SetMatrix(slicer.util.vtkMatrixFromArray(shifted(to_ras, (-1, -1, -1))))
     place = vtk.vtkTransformFilter()
     place.SetInputConnection(smooth.GetOutputPort())
     place.SetTransform(placement)
@@ -103,9 +113,9 @@ def _surface(values: np.ndarray, level: float, mask: np.ndarray, to_ras: np.ndar
 def _add_model(
     result: vtkMRMLScalarVolumeNode, role: str, suffix: str, colour: tuple[float, ...], surface: vtk.vtkPolyData
 ) -> vtkMRMLModelNode:
-    model = nodes.add_beside(result, "vtkMRMLModelNode", suffix)
+    model = nodes.add_beside(result, vtkMRMLModelNode, suffix)
     model.SetAndObservePolyData(surface)
-    model.GetDisplayNode().SetColor(colour)
+    nodes.ensure_display(model).SetColor(colour)
     model.SetAttribute(WRITTEN_ATTRIBUTE, _signature(model))
     result.SetNodeReferenceID(role, model.GetID())
     return model

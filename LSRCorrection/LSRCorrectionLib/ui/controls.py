@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import ctk
@@ -18,10 +17,11 @@ from ..logic.scan import Findings, Scan
 from ..logic.state import State
 from ..logic.surfaces import BONE_HU
 from . import words
-from .widgets import WheelGuard, connect, offer, parse_number
+from .widgets import Form, WheelGuard, connect, offer, parse_number
 
 USUAL_CEILING_HU, HIGHEST_CEILING_HU = 3071, 65535
 NODE_CHANGED = "currentNodeChanged(vtkMRMLNode*)"
+INDEX_CHANGED = "currentIndexChanged(int)"
 BY_THRESHOLD, SEGMENT_MISSING = "threshold", "missing"
 
 
@@ -35,11 +35,13 @@ class Controls:
         refusal: Why the typed numbers cannot be used. They stay as typed meanwhile.
     """
 
-    def __init__(self, ui: SimpleNamespace, change: Callable[..., None]) -> None:
-        self._ui, self._change = ui, change
+    def __init__(self, ui: Form, change: Callable[..., None]) -> None:
+        self._ui = ui
+        self._change = change
         self.refusal = ""
         self._muted = False
-        self._last_slice, self._found_centre = 0, (0.0, 0.0)
+        self._last_slice = 0
+        self._found_centre = (0.0, 0.0)
         self._selectors = {"source": ui.inputSelector, "target": ui.outputSelector, "reference": ui.referenceSelector}
         self._switches = {
             "metal": ui.metalCheckBox,
@@ -53,7 +55,7 @@ class Controls:
             "show_3d": ui.threeDCheckBox,
         }
         names = ("method", "inside", "recipe", "start", "device", "projector")
-        self._choices = {name: getattr(ui, f"{name}ComboBox") for name in names}
+        self._choices: dict[str, qt.QComboBox] = {name: getattr(ui, f"{name}ComboBox") for name in names}
         self._numbers = {
             "threshold_hu": ui.thresholdEdit,
             "fom_radius_mm": ui.radiusEdit,
@@ -74,9 +76,9 @@ class Controls:
         ui.boneEdit.placeholderText = f"{BONE_HU:g}"
         self._wheel_guard = WheelGuard()
         boxes = [box for selector in self._selectors.values() for box in slicer.util.findChildren(selector)]
-        for control in (*boxes, *self._choices.values(), ui.maskComboBox, ui.thresholdSlider, ui.radiusSlider):
+        sliders = ui.thresholdSlider, ui.radiusSlider, ui.sliceSlider
+        for control in (*boxes, *sliders, *self._choices.values(), ui.maskComboBox):
             control.installEventFilter(self._wheel_guard)
-        ui.sliceSlider.installEventFilter(self._wheel_guard)
         self._connect_all()
 
     def close(self) -> None:
@@ -99,16 +101,17 @@ class Controls:
             self._muted = False
 
     def _show_choices(self, state: State) -> None:
-        ui, settings = self._ui, state.settings
+        ui = self._ui
+        settings = state.settings
         for name, selector in self._selectors.items():
             selector.setCurrentNode(getattr(state, name))
         for name, box in self._switches.items():
             box.checked = getattr(settings if hasattr(settings, name) else state, name)
         offered = CHOICES | {"method": _methods_for(settings.metal)}
         applied = with_fitting_method(state).to_apply(0)
-        for name, box in self._choices.items():
+        for name, combo in self._choices.items():
             chosen = getattr(applied if name in ("method", "recipe") else settings, name)
-            offer(box, {value: words.choice(name, value) for value in offered[name]}, chosen)
+            offer(combo, {value: words.choice(name, value) for value in offered[name]}, chosen)
         if ui.modelPathEdit.currentPath.strip() != (settings.model or ""):
             ui.modelPathEdit.currentPath = settings.model or ""
         ui.sliceGroup.enabled = not state.current_slice_only
@@ -117,8 +120,7 @@ class Controls:
         ui.differenceCheckBox.enabled = ui.threeDCheckBox.enabled = state.result is not None and state.show_comparison
         for control in (ui.fovEdit, ui.sizeEdit, ui.insideComboBox, ui.referenceSelector):
             control.enabled = settings.truncation
-        for control in (ui.stepsEdit, ui.modelPathEdit):
-            control.enabled = settings.method == "lsr"
+        ui.stepsEdit.enabled = ui.modelPathEdit.enabled = settings.method == "lsr"
         ui.recipeComboBox.enabled = settings.method == "lsr" and not settings.truncation
         ui.startComboBox.enabled = settings.method == "lsr" and applied.recipe != "paper"
 
@@ -127,24 +129,27 @@ class Controls:
         labels = {BY_THRESHOLD: words.choice("mask", BY_THRESHOLD), **segment_labels()}
         chosen = _key(state.segmentation, state.segment_id) if state.use_segment else BY_THRESHOLD
         if chosen not in labels:
-            chosen, labels[SEGMENT_MISSING] = SEGMENT_MISSING, words.choice("mask", SEGMENT_MISSING)
+            chosen = SEGMENT_MISSING
+            labels[chosen] = words.choice("mask", chosen)
         offer(self._ui.maskComboBox, labels, chosen)
 
     def _show_found(self, state: State, scan: Scan, findings: Findings | None) -> None:
-        ui, settings = self._ui, state.settings
+        ui = self._ui
+        settings = state.settings
         self._last_slice = scan.stack.count - 1
         first, last = settings.slices or (0, self._last_slice)
         ui.sliceSlider.maximum = self._last_slice
         ui.sliceSlider.setValues(min(first, self._last_slice), min(last, self._last_slice))
-        ui.firstSliceEdit.placeholderText, ui.lastSliceEdit.placeholderText = "0", str(self._last_slice)
+        ui.firstSliceEdit.placeholderText = "0"
+        ui.lastSliceEdit.placeholderText = str(self._last_slice)
         ui.sliceRangeLabel.text = words.positions(scan, first, last)
-        if findings:
+        if findings and (image := scan.node.GetImageData()):
             left, posterior = scan.stack.to_patient(findings.field.centre)
             self._found_centre = round(-left, 6), round(-posterior, 6)
             found = {"threshold_hu": findings.threshold_hu, "fom_radius_mm": findings.field.radius_mm}
             for name, value in (found | {"right": -left, "anterior": -posterior}).items():
                 self._numbers[name].placeholderText = words.automatic(value)
-            brightest_hu = scan.stack.scale.hu_of(np.array(scan.node.GetImageData().GetScalarRange()))[1]
+            brightest_hu = scan.stack.scale.hu_of(np.array(image.GetScalarRange()))[1]
             ui.thresholdSlider.maximum = int(min(max(USUAL_CEILING_HU, brightest_hu), HIGHEST_CEILING_HU))
             for slider, value in zip((ui.thresholdSlider, ui.radiusSlider), found.values(), strict=True):
                 if not slider.sliderDown:
@@ -163,7 +168,8 @@ class Controls:
 
     def forget_typed(self) -> None:
         """Drop numbers that were refused, which were meant for another scan."""
-        self.refusal, self._muted = "", True
+        self.refusal = ""
+        self._muted = True
         for edit in self._numbers.values():
             edit.text = ""
         self._muted = False
@@ -180,18 +186,16 @@ class Controls:
         ui = self._ui
         for name, selector in self._selectors.items():
             self._on(selector, NODE_CHANGED, lambda name=name, box=selector: self._change(**{name: box.currentNode()}))
-        for name, box in self._switches.items():
-            self._on(box, "toggled(bool)", lambda name=name, box=box: self._change(**{name: box.checked}))
-        for name, box in self._choices.items():
-            self._on(
-                box, "currentIndexChanged(int)", lambda name=name, box=box: self._change(**{name: box.currentData})
-            )
+        for name, switch in self._switches.items():
+            self._on(switch, "toggled(bool)", lambda name=name, box=switch: self._change(**{name: box.checked}))
+        for name, combo in self._choices.items():
+            self._on(combo, INDEX_CHANGED, lambda name=name, box=combo: self._change(**{name: box.currentData}))
         for edit in self._numbers.values():
             self._on(edit, "textChanged(QString)", self._on_typed)
         for slider, edit in ((ui.thresholdSlider, ui.thresholdEdit), (ui.radiusSlider, ui.radiusEdit)):
             self._on(slider, "valueChanged(int)", lambda slider=slider, edit=edit: edit.setText(str(slider.value)))
         self._on(ui.sliceSlider, "valuesChanged(int,int)", self._on_slices_dragged)
-        self._on(ui.maskComboBox, "currentIndexChanged(int)", self._on_mask_chosen)
+        self._on(ui.maskComboBox, INDEX_CHANGED, self._on_mask_chosen)
         model = ui.modelPathEdit
         self._on(model, "currentPathChanged(QString)", lambda: self._change(model=model.currentPath.strip() or None))
 
@@ -203,7 +207,8 @@ class Controls:
             numbers = self._read_numbers()
             State().changed(**numbers)
         except LsrError as error:
-            self.refusal, numbers = str(error), {}
+            self.refusal = str(error)
+            numbers = {}
         else:
             self.refusal = ""
         self._change(**numbers)
@@ -223,10 +228,11 @@ class Controls:
 def segment_labels() -> dict[str, str]:
     """The scene's segments that could be the metal."""
     return {
-        _key(node, segment_id): f"{node.GetName()}: {node.GetSegmentation().GetSegment(segment_id).GetName()}"
-        for node in nodes.listed(segments.SEGMENTATION)
+        _key(node, segment_id): f"{node.GetName()}: {segment.GetName()}"
+        for node in nodes.listed(slicer.vtkMRMLSegmentationNode)
         for segment_id in segments.segment_ids(node)
         if segment_id not in (segments.GENERATED.name, segments.COPIED.name)
+        and (segment := node.GetSegmentation().GetSegment(segment_id))
     }
 
 

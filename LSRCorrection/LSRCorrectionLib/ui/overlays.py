@@ -10,9 +10,9 @@ import slicer
 import vtk
 from lsr_ct.tomo.geometry import Grid
 from lsr_ct.truncation.field import Field
-from slicer import vtkMRMLDisplayNode, vtkMRMLModelNode, vtkMRMLSliceLogic
+from slicer import vtkMRMLDisplayableNode, vtkMRMLModelNode, vtkMRMLSliceLogic
 from slicer.i18n import tr as _
-from vtk.util import numpy_support
+from vtkmodules.util import numpy_support
 
 from ..logic import nodes
 from ..logic.scan import Scan
@@ -39,13 +39,15 @@ class MetalOverlay:
         self._colours.SetHideFromEditors(True)
         self._colours.SetSaveWithScene(False)
         slicer.mrmlScene.AddNode(self._colours)
-        self.node = nodes.add_scratch("vtkMRMLLabelMapVolumeNode", _("Metal to correct"))
-        self.node.GetDisplayNode().SetAndObserveColorNodeID(self._colours.GetID())
+        self.node = nodes.add_scratch(slicer.vtkMRMLLabelMapVolumeNode(), _("Metal to correct"))
+        nodes.ensure_display(self.node).SetAndObserveColorNodeID(self._colours.GetID())
         self.node.SetAndObserveTransformNodeID(scan.node.GetTransformNodeID())
 
     def restart(self, mask_of: Callable[[int], np.ndarray], indices: Sequence[int]) -> None:
         """Show the masks of these slices, and nothing in the others."""
-        self._mask_of, self._indices, self._waiting = mask_of, indices, set(indices)
+        self._mask_of = mask_of
+        self._indices = indices
+        self._waiting = set(indices)
         self._masks = np.zeros(self._scan.stack.voxels.shape, bool)  # pages that stay zero take no memory
         self._shown: tuple[int, int] | None = None
 
@@ -71,7 +73,7 @@ class MetalOverlay:
 
     def clear(self) -> None:
         nodes.remove(self.node)
-        if nodes.in_scene(self._colours):
+        if self._colours.GetScene():
             slicer.mrmlScene.RemoveNode(self._colours)
 
 
@@ -80,14 +82,15 @@ class FieldOverlay:
 
     def __init__(self, name: str, colour: tuple[float, float, float]) -> None:
         self.node: vtkMRMLModelNode | None = None
-        self._name, self._colour = name, colour
+        self._name = name
+        self._colour = colour
 
     def show(self, scan: Scan, rings: Sequence[tuple[float, np.ndarray]]) -> None:
         """Each ring is a slice's index, and the corners of a polygon there in (down, right) mm."""
-        if self.node is None or not nodes.in_scene(self.node):
-            self.node = nodes.add_scratch("vtkMRMLModelNode", self._name)
+        if self.node is None or not self.node.GetScene():
+            self.node = nodes.add_scratch(vtkMRMLModelNode(), self._name)
             self.node.SetSelectable(False)
-            display = self.node.GetDisplayNode()
+            display = nodes.ensure_display(self.node)
             display.SetColor(self._colour)
             display.SetVisibility2D(True)
             display.SetVisibility3D(False)
@@ -96,27 +99,30 @@ class FieldOverlay:
         ids = np.arange(corners.size // 3).reshape(corners.shape[:2])
         turned = np.roll(ids, -1, axis=1)
         quads = np.stack([ids[:-1], ids[1:], turned[1:], turned[:-1]], axis=-1)
-        points, cells, tube = vtk.vtkPoints(), vtk.vtkCellArray(), vtk.vtkPolyData()
+        points = vtk.vtkPoints()
         points.SetData(numpy_support.numpy_to_vtk(corners.reshape(-1, 3), deep=True))
+        cells = vtk.vtkCellArray()
         cells.SetData(4, numpy_support.numpy_to_vtkIdTypeArray(quads.astype(np.int64).ravel(), deep=True))
+        tube = vtk.vtkPolyData()
         tube.SetPoints(points)
         tube.SetPolys(cells)
         self.node.SetAndObserveTransformNodeID(scan.node.GetTransformNodeID())
         self.node.SetAndObservePolyData(tube)
 
     def show_in(self, views: Sequence[vtkMRMLSliceLogic]) -> None:
-        if self.node is not None and nodes.in_scene(self.node):
-            self.node.SetDisplayVisibility(bool(views))
-            restrict(self.node.GetDisplayNode(), [view.GetSliceNode().GetID() for view in views])
+        if node := nodes.if_in_scene(self.node):
+            node.SetDisplayVisibility(bool(views))
+            restrict(node, [view.GetSliceNode().GetID() for view in views])
 
     def clear(self) -> None:
         nodes.remove(self.node)
         self.node = None
 
 
-def restrict(display: vtkMRMLDisplayNode, view_ids: Sequence[str]) -> None:
+def restrict(node: vtkMRMLDisplayableNode, view_ids: Sequence[str]) -> None:
     """Show something in these views only, or in all if there are none."""
-    if list(display.GetViewNodeIDs()) != list(view_ids):
+    display = node.GetDisplayNode()
+    if display and list(display.GetViewNodeIDs()) != list(view_ids):
         display.SetViewNodeIDs(view_ids)
 
 

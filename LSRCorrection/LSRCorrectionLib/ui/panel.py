@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import qt
@@ -13,8 +12,8 @@ from lsr_ct.errors import LsrError, NotHounsfieldError
 from slicer import vtkMRMLNode, vtkMRMLScalarVolumeNode, vtkMRMLScene, vtkMRMLScriptedModuleNode
 from slicer.i18n import tr as _
 
-from ..logic import nodes, output, packages, segments
-from ..logic.runs import Correction, Run, Sample, check_volumes
+from ..logic import handover, nodes, packages, segments
+from ..logic.runs import Correction, Sample, check_volumes
 from ..logic.scan import Examination
 from ..logic.state import ROLES, State, Watch
 from . import views, words
@@ -22,7 +21,7 @@ from .controls import Controls, segment_labels, with_fitting_method
 from .preview import Preview, put_away
 from .results import Results
 from .runner import Runner
-from .widgets import connect
+from .widgets import Form, connect
 
 TICK_MS = 100
 BEFORE_THE_SELECTORS = 100.0  # an observer's priority
@@ -30,13 +29,17 @@ FAILURE_STYLE = "color: #e0452b;"
 
 
 class Panel(slicer.util.VTKObservationMixin):
-    def __init__(self, ui: SimpleNamespace, parameter_node: Callable[[], vtkMRMLScriptedModuleNode]) -> None:
+    def __init__(self, ui: Form, parameter_node: Callable[[], vtkMRMLScriptedModuleNode]) -> None:
         slicer.util.VTKObservationMixin.__init__(self)
-        self._ui, self._parameter_node = ui, parameter_node
-        self._entered = self._tasks_are_open = False
-        self._known_volumes: list[vtkMRMLNode] | None = None
+        self._ui = ui
+        self._parameter_node = parameter_node
+        self._entered = False
+        self._tasks_are_open = False  # They are still to be chosen by what is found in the scan.
+        self._known_volumes: list[vtkMRMLScalarVolumeNode] | None = None
         self._preview_problem = ""
-        self._watch, self._examination, self._preview = Watch(), Examination(), Preview()
+        self._watch = Watch()
+        self._examination = Examination()
+        self._preview = Preview()
         self._runner = Runner(ui)
         self._controls = Controls(ui, self._on_change)
         self._results = Results(ui, self._runner, self._on_surfaces)
@@ -75,8 +78,9 @@ class Panel(slicer.util.VTKObservationMixin):
 
     def _let_go(self) -> None:
         self._preview.clear()
-        self._watch, self._examination = Watch(), Examination()
-        self._results.show(self._load()[0], None)
+        self._watch = Watch()
+        self._examination = Examination()
+        self._results.show(self._state, None)
 
     # The state, and what follows from it
 
@@ -87,14 +91,18 @@ class Panel(slicer.util.VTKObservationMixin):
         except LsrError as error:
             return State(), str(error)
 
+    @property
+    def _state(self) -> State:
+        return self._load()[0]
+
     def _store(self, state: State) -> None:
         with_fitting_method(state).save(self._parameter_node())
 
     def _on_change(self, **changes: Any) -> None:
         if slicer.mrmlScene.IsBatchProcessing():  # the selectors are being refilled
-            self._watch.changed("controls")
+            self._watch.update("controls")
             return
-        state = self._load()[0]
+        state = self._state
         if "source" not in changes:
             self._store(state.changed(**changes))
         elif changes["source"] is not state.source:
@@ -116,11 +124,14 @@ class Panel(slicer.util.VTKObservationMixin):
 
     def _follow_new_volume(self, state: State) -> None:
         """Take the scan that the user has just loaded. A result, or a volume that was there all along, is no such."""
-        volumes = [node for node in nodes.listed(nodes.SCALAR_VOLUME) if node.GetImageData()]
-        known, self._known_volumes = self._known_volumes, volumes
+        volumes = [node for node in nodes.listed(vtkMRMLScalarVolumeNode) if node.GetImageData()]
+        known = self._known_volumes
+        self._known_volumes = volumes
         if not self._runner.idle or (known is None and state.source):  # a scan is at work, or came with the scene
             return
-        new = [node for node in volumes if node not in (known or ()) and not node.GetAttribute(output.RECORD_ATTRIBUTE)]
+        new = [
+            node for node in volumes if node not in (known or ()) and not node.GetAttribute(handover.RECORD_ATTRIBUTE)
+        ]
         shown = views.background()
         if shown in new and shown not in (state.source, state.reference):
             self._select(state, shown)
@@ -132,14 +143,15 @@ class Panel(slicer.util.VTKObservationMixin):
         if problem:
             return
         self._follow_new_volume(state)
-        state = self._load()[0]
+        state = self._state
         self._examination.update(state, hurry)
         if self._tasks_are_open and (findings := self._examination.findings):
             # A scan with metal is often cut on purpose, so anatomy is generated for it only if the user asks.
             only_cut = bool(findings.cut) and not findings.metal
             self._store(state.changed(metal=not only_cut, truncation=only_cut))
             self._tasks_are_open = False
-        if self._watch.changed("error", error := self._examination.error) and isinstance(error, NotHounsfieldError):
+        error = self._examination.error
+        if self._watch.update("error", error) and isinstance(error, NotHounsfieldError):
             self._ui.greySection.collapsed = False
 
     def _refresh(self, examine: bool = True, hurry: bool = False) -> tuple[State, str]:
@@ -147,29 +159,26 @@ class Panel(slicer.util.VTKObservationMixin):
         if self._entered and examine:
             self._examine(hurry)
         state, problem = self._load()
-        ui, runner, scan, findings = self._ui, self._runner, self._examination.scan, self._examination.findings
-        if self._watch.changed("controls", state, scan, findings, segment_labels(), self._controls.refusal):
+        ui = self._ui
+        runner = self._runner
+        scan = self._examination.scan
+        findings = self._examination.findings
+        if self._watch.update("controls", state, scan, findings, segment_labels(), self._controls.refusal):
             self._controls.show(state, scan, findings)
             ui.findingLabel.text = words.finding(scan, findings) if scan and findings else ""
         self._results.show(state, scan)
         problem = problem or self._controls.refusal or self._problem_with(state)
         ui.hintLabel.text = problem or self._preview_problem
         ui.statusLabel.text = runner.message or (words.outcome(state.result) if state.result and runner.idle else "")
-        if self._watch.changed("failed", runner.failed):
+        if self._watch.update("failed", runner.failed):
             ui.statusLabel.styleSheet = FAILURE_STYLE if runner.failed else ""
         for label in (ui.findingLabel, ui.hintLabel, ui.statusLabel):
             label.visible = bool(label.text)
         ui.applyButton.enabled = runner.idle and findings is not None and not problem
         ui.cancelButton.enabled = ui.progressGroup.visible = runner.run is not None
         ui.editMaskButton.enabled = ui.taskGroup.enabled = scan is not None
-        for part in (
-            ui.scanGroup,
-            ui.metalSection,
-            ui.fieldSection,
-            ui.outputSection,
-            ui.greySection,
-            ui.advancedSection,
-        ):
+        sections = ui.metalSection, ui.fieldSection, ui.outputSection, ui.greySection, ui.advancedSection
+        for part in (ui.scanGroup, *sections):
             part.enabled = runner.idle
         return state, problem
 
@@ -193,7 +202,7 @@ class Panel(slicer.util.VTKObservationMixin):
             return
         ended = self._runner.poll()
         if self._preview.views.abandoned:
-            self._store(self._load()[0].changed(show_comparison=False, show_sinogram=False))
+            self._store(self._state.changed(show_comparison=False, show_sinogram=False))
         state = self._refresh(hurry=True)[0]
         if self._entered:
             self._update_preview(state)
@@ -205,8 +214,9 @@ class Panel(slicer.util.VTKObservationMixin):
             self._timer.stop()
 
     def _update_preview(self, state: State) -> None:
-        scan, findings = self._examination.scan, self._examination.findings
-        if self._watch.changed("preview", state, scan, findings):
+        scan = self._examination.scan
+        findings = self._examination.findings
+        if self._watch.update("preview", state, scan, findings):
             self._preview_problem = ""
         if scan is None:
             self._preview.clear()
@@ -225,8 +235,8 @@ class Panel(slicer.util.VTKObservationMixin):
         self._timer.start()
         self._refresh()
 
-    def _on_sample_made(self, sample: vtkMRMLScalarVolumeNode | None) -> None:
-        self._select(self._load()[0].changed(metal=True, truncation=True), sample)
+    def _on_sample_made(self, sample: vtkMRMLScalarVolumeNode) -> None:
+        self._select(self._state.changed(metal=True, truncation=True), sample)
         self._tasks_are_open = False
         self._runner.say(_("The sample is generated and shows no real person. Press Apply to correct it."))
 
@@ -237,14 +247,14 @@ class Panel(slicer.util.VTKObservationMixin):
         settings = state.to_apply(self._preview.views.current_index(scan))
         reference = state.reference if settings.truncation else None
 
-        def begin() -> Run:
-            return Correction(state.source, state.target, settings, scan.hand_mask(state), reference)
+        def begin() -> Correction:
+            return Correction(scan.node, state.target, settings, scan.hand_mask(state), reference)
 
-        self._runner.start(begin, lambda result: self._on_corrected(state.source, result), settings.projector)
+        self._runner.start(begin, lambda result: self._on_corrected(scan.node, result), settings.projector)
         self._refresh()
 
-    def _on_corrected(self, source: vtkMRMLScalarVolumeNode, result: vtkMRMLScalarVolumeNode | None) -> None:
-        if (state := self._load()[0]).source is source:
+    def _on_corrected(self, source: vtkMRMLScalarVolumeNode, result: vtkMRMLScalarVolumeNode) -> None:
+        if (state := self._state).source is source:
             self._store(state.changed(result=result, show_comparison=True, show_outlines=True, show_3d=False))
 
     def _on_cancel(self) -> None:
@@ -252,7 +262,7 @@ class Panel(slicer.util.VTKObservationMixin):
         self._refresh()
 
     def _on_surfaces(self) -> None:
-        self._store(self._load()[0].changed(show_comparison=True, show_3d=True))
+        self._store(self._state.changed(show_comparison=True, show_3d=True))
 
     # The scene, and Segment Editor
 
@@ -263,7 +273,8 @@ class Panel(slicer.util.VTKObservationMixin):
         self._on_scene_importing(scene, event)
 
     def _on_scene_importing(self, scene: vtkMRMLScene, event: str) -> None:
-        self._known_volumes, self._tasks_are_open = None, False
+        self._known_volumes = None
+        self._tasks_are_open = False
         self._let_go()
 
     @vtk.calldata_type(vtk.VTK_OBJECT)
@@ -271,10 +282,10 @@ class Panel(slicer.util.VTKObservationMixin):
         """A selector jumps to a neighbour when its node is deleted. That one would be corrected, or overwritten."""
         if scene.IsClosing() or not node.IsA("vtkMRMLDisplayableNode") or node.GetHideFromEditors():
             return
-        state = self._load()[0]
-        if node is state.result and state.source:  # or the user's views would turn black
-            views.show_in_place_of(state.source, [node])
-            put_away(node)
+        state = self._state
+        if state.result and node is state.result and state.source:  # or the user's views would turn black
+            views.show_in_place_of(state.source, [state.result])
+            put_away(state.result)
         if leaving := [name for name in ROLES if getattr(state, name) is node]:
             state = state.for_source(None) if "source" in leaving else state.changed(**dict.fromkeys(leaving))
             self._store(state)
@@ -285,7 +296,8 @@ class Panel(slicer.util.VTKObservationMixin):
             self._runner.stop(_("The scan was deleted, so the correction was stopped. Select a CT and press Apply."))
 
     def _on_edit_mask(self) -> None:
-        state, scan = self._refresh()[0], self._examination.scan
+        state = self._refresh()[0]
+        scan = self._examination.scan
         if scan is None:
             return
         if not (state.use_segment and state.segment_id in segments.segment_ids(state.segmentation)):
@@ -296,7 +308,7 @@ class Panel(slicer.util.VTKObservationMixin):
             self._refresh()
         if state.use_segment and slicer.util.mainWindow():
             slicer.util.selectModule("SegmentEditor")
-            editor = slicer.util.getModuleWidget("SegmentEditor").editor
+            editor: slicer.qMRMLSegmentEditorWidget = slicer.util.getModuleWidget("SegmentEditor").editor
             editor.setSegmentationNode(state.segmentation)
             editor.setSourceVolumeNode(state.source)
             editor.setCurrentSegmentID(state.segment_id)

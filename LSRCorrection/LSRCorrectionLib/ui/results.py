@@ -5,20 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 
 import qt
 import slicer
-from lsr_ct.volume.hounsfield import AIR_HU
 from slicer.i18n import tr as _
 
-from ..logic import origin, output, segments, surfaces
+from ..logic import handover, nodes, segments, surfaces
 from ..logic.runs import DicomExport
 from ..logic.scan import Scan
 from ..logic.state import State, Watch
 from . import views, words
 from .runner import Runner
-from .widgets import connect
+from .widgets import Form, connect
 
 SOFT_TISSUE_HU, BONE_HU = (400, 40), (1800, 400)  # width and level
 EXPORT_FOLDER = "LSR DICOM"
@@ -28,8 +26,10 @@ OWN_WINDOW_ATTRIBUTE = "LSR.WindowAsLoaded"
 class Results:
     """Calls `on_surfaces` when there are new surfaces to show."""
 
-    def __init__(self, ui: SimpleNamespace, runner: Runner, on_surfaces: Callable[[], None]) -> None:
-        self._ui, self._runner, self._on_surfaces = ui, runner, on_surfaces
+    def __init__(self, ui: Form, runner: Runner, on_surfaces: Callable[[], None]) -> None:
+        self._ui = ui
+        self._runner = runner
+        self._on_surfaces = on_surfaces
         self._state = State()
         self._scan: Scan | None = None
         self._watch = Watch()
@@ -40,27 +40,29 @@ class Results:
         connect(ui.dicomButton, "clicked()", self._save_dicom)
 
     def show(self, state: State, scan: Scan | None) -> None:
-        ui, result = self._ui, state.result
-        self._state, self._scan = state, scan
+        self._state = state
+        self._scan = scan
+        ui = self._ui
+        result = state.result
         ui.windowGroup.enabled = scan is not None
         ui.ownWindowButton.enabled = bool(scan and scan.node.GetAttribute(OWN_WINDOW_ATTRIBUTE))
         ui.resultGroup.visible = result is not None and self._runner.idle
-        outlines = segments.segment_ids(result and result.GetNodeReference(output.REGION_ROLE))
-        ui.legendLabel.text = words.legend(outlines)
+        ui.legendLabel.text = words.legend(segments.segment_ids(handover.region_of(result)))
         ui.outlineGroup.visible = bool(ui.legendLabel.text)
-        if self._watch.changed("news", result) or not self._runner.idle:
+        if self._watch.update("news", result) or not self._runner.idle:
             ui.newsLabel.text = ""
         ui.newsLabel.visible = bool(ui.newsLabel.text)
-        if self._watch.changed("result", result, scan):
-            ui.dicomButton.enabled = bool(result and origin.dicom_files(origin.original_of(result)))
+        if self._watch.update("result", result, scan):
+            ui.dicomButton.enabled = bool(result and handover.dicom_files(handover.original_of(result)))
 
     def _set_window(self, width_hu: float, level_hu: float) -> None:
-        if self._scan and (display := self._scan.node.GetDisplayNode()):
-            node, scale = self._scan.node, self._scan.stack.scale
-            if not node.GetAttribute(OWN_WINDOW_ATTRIBUTE):
-                node.SetAttribute(OWN_WINDOW_ATTRIBUTE, f"{display.GetWindow()} {display.GetLevel()}")
-            grey_per_hu = (scale.air - scale.water) / AIR_HU
-            self._apply_window(width_hu * grey_per_hu, scale.water + level_hu * grey_per_hu)
+        if self._scan is None:
+            return
+        node = self._scan.node
+        if not node.GetAttribute(OWN_WINDOW_ATTRIBUTE) and (window := nodes.window_of(node)):
+            node.SetAttribute(OWN_WINDOW_ATTRIBUTE, " ".join(map(str, window)))
+        scale = self._scan.stack.scale
+        self._apply_window(width_hu * scale.grey_per_hu, scale.grey_of(level_hu))
 
     def _restore_window(self) -> None:
         if self._scan and (own := self._scan.node.GetAttribute(OWN_WINDOW_ATTRIBUTE)):
@@ -68,10 +70,11 @@ class Results:
 
     def _apply_window(self, width: float, level: float) -> None:
         for volume in filter(None, (self._state.source, self._state.result)):
-            volume.GetDisplayNode().AutoWindowLevelOff()
-            volume.GetDisplayNode().SetWindowLevel(width, level)
+            nodes.set_window(volume, width, level)
 
     def _make_surfaces(self) -> None:
+        if self._state.result is None:
+            return
         self._runner.say("")
         with self._runner.failure_shown(), slicer.util.WaitCursor():
             models = surfaces.make_surfaces(self._state.result, self._state.bone_hu)
@@ -80,8 +83,10 @@ class Results:
             self._on_surfaces()
 
     def _save_dicom(self) -> None:
-        result, title = self._state.result, _("Choose where to make the folder of the new series")
-        if not (place := qt.QFileDialog.getExistingDirectory(slicer.util.mainWindow(), title)):
+        result = self._state.result
+        title = _("Choose where to make the folder of the new series")
+        place = qt.QFileDialog.getExistingDirectory(slicer.util.mainWindow(), title)
+        if result is None or not place:
             return
         names = (f"{EXPORT_FOLDER} {number}" if number > 1 else EXPORT_FOLDER for number in itertools.count(1))
         folder = next(Path(place, name) for name in names if not Path(place, name).exists())

@@ -5,19 +5,16 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 
 import slicer
 from lsr_ct.errors import LsrError
-from slicer import vtkMRMLScalarVolumeNode
 from slicer.i18n import tr as _
 
 from ..logic import packages
-from ..logic.runs import Installation, Run
+from ..logic.runs import Installation, Product, Run
 from ..logic.worker import diagnose
 from . import words
-
-Finished = Callable[[vtkMRMLScalarVolumeNode | None], None]
+from .widgets import Form
 
 
 class Runner:
@@ -29,23 +26,28 @@ class Runner:
         asking: A dialog is open. It keeps the event loop turning, and with it the panel's timer.
     """
 
-    def __init__(self, ui: SimpleNamespace) -> None:
+    def __init__(self, ui: Form) -> None:
         self._ui = ui
-        self._on_finished: Finished = lambda volume: None
-        self.run: Run | None = None
-        self.message, self.failed, self.asking = "", False, False
+        self._finish: Callable[[], None] = lambda: None
+        self.run: Run[object] | None = None
+        self.message = ""
+        self.failed = False
+        self.asking = False
 
     @property
     def idle(self) -> bool:
         return self.run is None and not self.asking
 
-    def start(self, begin: Callable[[], Run], on_finished: Finished, projector: str = "torch") -> None:
+    def start(
+        self, begin: Callable[[], Run[Product]], on_finished: Callable[[Product], None], projector: str = "torch"
+    ) -> None:
         """Begin a run, after installing what it needs if the user agrees."""
         if not self.idle:
             return
         self.say("")
         with self.failure_shown():
-            if not (absent := packages.missing(projector)):
+            absent = packages.missing(projector)
+            if not absent:
                 self._launch(begin, on_finished)
             elif self._agrees(words.install_question(absent)):
                 self._launch(lambda: Installation(absent), lambda nothing: self._launch(begin, on_finished))
@@ -63,19 +65,21 @@ class Runner:
         self.run = None
         self.say("")
         with self.failure_shown():
-            self._on_finished(run.finish())
+            self._finish()
         self._ui.versionsLabel.text = packages.versions()
         return self.run is None
 
     def stop(self, reason: str) -> None:
         if self.run:
-            run, self.run = self.run, None
+            run = self.run
+            self.run = None
             run.job.close()
             stopped = _("The installation was stopped. LSR will ask again for what is still missing.")
             self.say(stopped if isinstance(run, Installation) else reason)
 
     def say(self, text: str, *, failed: bool = False) -> None:
-        self.message, self.failed = text, failed
+        self.message = text
+        self.failed = failed
         if text:
             logging.log(logging.ERROR if failed else logging.INFO, "LSR: %s", text)
 
@@ -95,12 +99,13 @@ class Runner:
         finally:
             self.asking = False
 
-    def _launch(self, begin: Callable[[], Run], on_finished: Finished) -> None:
-        self.run, self._on_finished = begin(), on_finished
-        self._show_progress(self.run)
+    def _launch(self, begin: Callable[[], Run[Product]], on_finished: Callable[[Product], None]) -> None:
+        self.run = run = begin()
+        self._finish = lambda: on_finished(run.finish())
+        self._show_progress(run)
 
-    def _show_progress(self, run: Run) -> None:
-        fraction, seconds_left = run.job.progress()
+    def _show_progress(self, run: Run[object]) -> None:
+        fraction, seconds_left = run.job.exchange.progress()
         self._ui.progressBar.maximum = 0 if fraction is None else 100  # with no range, Qt shows that work goes on
         self._ui.progressBar.value = int(100 * (fraction or 0))
         pips_line = run.job.printed("stdout").strip().rpartition("\n")[2] if isinstance(run, Installation) else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import cast
 
 import numpy as np
 import qt
@@ -12,8 +13,9 @@ from lsr_ct.tomo.geometry import Grid, centred
 from scipy import ndimage
 
 from .. import MODULE_FOLDER
-from .layouts import SINOGRAMS_TAG
 from .overlays import MEASURED_COLOUR, METAL_COLOUR
+from .views import SINOGRAMS_TAG
+from .widgets import SinogramForm
 
 VIEWS, BINS = 180, 256
 SUBDIVISIONS = 4
@@ -26,7 +28,8 @@ def project(image: np.ndarray, grid: Grid, width_mm: float, middle: tuple[float,
     image = np.pad(image.astype(np.float32), [(0, -size % step) for size in image.shape])
     coarse = image.reshape(image.shape[0] // step, step, -1, step).sum((1, 3))
     rows, columns = np.nonzero(coarse > 0.02 * step**2)
-    fine_mm, count = width_mm / (BINS * SUBDIVISIONS), BINS * SUBDIVISIONS
+    count = BINS * SUBDIVISIONS
+    fine_mm = width_mm / count
     down, right = (
         ((index * step + (step - size) / 2) * pixel + shift) / fine_mm
         for index, size, pixel, shift in zip((rows, columns), grid.shape, grid.pixel_mm, middle, strict=True)
@@ -67,11 +70,12 @@ class SinogramView:
 
     def __init__(self) -> None:
         self._form = slicer.util.loadUI(str(MODULE_FOLDER / "Resources" / "UI" / "LSRSinograms.ui"))
-        self.ui = slicer.util.childWidgetVariables(self._form)
+        self.ui = cast(SinogramForm, slicer.util.childWidgetVariables(self._form))
         self._factory = slicer.qSlicerSingletonViewFactory()
         self._factory.setTagName(SINOGRAMS_TAG)
         self._factory.setWidget(self._form)
-        slicer.app.layoutManager().registerViewFactory(self._factory)
+        if manager := slicer.app.layoutManager():
+            manager.registerViewFactory(self._factory)
 
     def show(self, scanned: np.ndarray, completed: np.ndarray | None) -> None:
         self.ui.completedGroup.visible = completed is not None

@@ -1,22 +1,73 @@
-"""Arrange, link and aim the slice views. Without a main window there are none, and all of this does nothing."""
+"""Arrange, link and aim the slice views. Without a main window there are none, and all of this does nothing.
+
+A scene stores only its layout's number, and Slicer shows no views for a number that it does not know. So the module
+has no number of its own. It borrows one that Slicer has and offers in no menu, and a scene that is saved meanwhile
+opens in Slicer's default layout, with or without the extension.
+
+This file is imported when Slicer starts, so it imports nothing of the engine.
+"""
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import slicer
 from slicer import vtkMRMLLayoutNode, vtkMRMLModelNode, vtkMRMLScalarVolumeNode, vtkMRMLSliceLogic
+from slicer.i18n import tr as _
 
-from ..logic.scan import Scan
-from .layouts import AFTER, BEFORE, BORROWED, OWN_VIEWS, Layout, layout_node, slice_logic
+if TYPE_CHECKING:
+    from ..logic.scan import Scan
 
+BEFORE, AFTER, DIFFERENCE = OWN_VIEWS = "Before", "After", "Difference"  # the Data Probe shows these names
+SINOGRAMS_TAG = "lsrsinograms"
+BORROWED = vtkMRMLLayoutNode.SlicerLayoutDefaultView
+VERSION_1_LAYOUTS = range(7311, 7318)
 STANDARD_VIEWS = ("Red", "Green", "Yellow")
 VIEW_GROUP = 731
 PARALLEL = 0.7  # the cosine up to which two planes count as showing the same slices
 FITTED = 0.93, 1.03  # the share of a view that its volume fills while the user has not zoomed
 TOWARD_THE_CAMERA = 0.0, 0.8, 0.6  # a unit vector in RAS
 SETTLING_TICKS = 2  # Slicer sizes new views, and may refit them, only after the layout has changed
+
+
+class Layout(NamedTuple):
+    """Which views stand beside the scan's. With none, the user's own layout is shown."""
+
+    after: bool = False
+    difference: bool = False
+    three_d: bool = False
+    sinogram: bool = False
+
+    @property
+    def slice_views(self) -> list[str]:
+        return [BEFORE, *[AFTER] * self.after, *[DIFFERENCE] * self.difference] if any(self) else []
+
+    def description(self) -> str:
+        looks = {
+            BEFORE: (_("Before"), "#b0b0b0"),
+            AFTER: (_("After"), "#6eb04b"),
+            DIFFERENCE: (_("Difference"), "#edd54c"),
+        }
+        views = [
+            _view("vtkMRMLSliceNode", name, orientation="Axial", viewlabel=looks[name][0], viewcolor=looks[name][1])
+            for name in self.slice_views
+        ]
+        views += [_view("vtkMRMLViewNode", "1", viewlabel="1")] * self.three_d
+        pairs = ["".join(views[first : first + 2]) for first in range(0, len(views), 2)]
+        rows = "".join(f'<item splitSize="500"><layout type="horizontal">{pair}</layout></item>' for pair in pairs)
+        rows += f'<item splitSize="300"><{SINOGRAMS_TAG}/></item>' * self.sinogram
+        return f'<layout type="vertical" split="true">{rows}</layout>'
+
+
+def _view(class_name: str, tag: str, **properties: str) -> str:
+    body = "".join(
+        f'<property name="{key}" action="default">{escape(text)}</property>' for key, text in properties.items()
+    )
+    return f'<item><view class="{class_name}" singletontag="{tag}">{body}</view></item>'
 
 
 @dataclass(frozen=True)
@@ -82,14 +133,15 @@ class Views:
         node = layout_node()
         if node is None or not any(self._layout):
             return
-        ours, before = not self.abandoned, slice_logic(BEFORE)
-        self._layout, self._aiming = Layout(), []
-        if ours:
+        if not self.abandoned:
             node.RemoveAllMaximizedViewNodes()
             node.SetViewArrangement(self._users_layout)
+        self._layout = Layout()
+        self._aiming = []
         node.SetLayoutDescription(BORROWED, self._slicers_description)
-        for view in _standard_views() if before else ():
-            if abs(_normal(view) @ _normal(before)) > PARALLEL:
+        before = slice_logic(BEFORE)
+        for view in _standard_views():
+            if before and abs(_normal(view) @ _normal(before)) > PARALLEL:
                 view.GetSliceNode().JumpSliceByOffsetting(*_middle(before))
         for view in _own_views().values():
             composite = view.GetSliceCompositeNode()
@@ -109,12 +161,43 @@ class Views:
         return Framing(scan.index_at(_middle(view)), _middle(view), _zoom(view))
 
 
+def layout_node() -> vtkMRMLLayoutNode | None:
+    """`None` when Slicer runs without a main window."""
+    manager = slicer.app.layoutManager()
+    return manager.layoutLogic().GetLayoutNode() if manager else None
+
+
+def slice_logic(name: str) -> vtkMRMLSliceLogic | None:
+    return slicer.app.applicationLogic().GetSliceLogicByLayoutName(name) if layout_node() else None
+
+
+def open_version_1_scenes() -> None:
+    """From now on, open the scenes that version 1 saved in layouts of its own."""
+    if node := layout_node():
+        for number in itertools.filterfalse(node.IsLayoutDescription, VERSION_1_LAYOUTS):  # or Slicer would warn
+            node.AddLayoutDescription(number, node.GetLayoutDescription(BORROWED))
+    slicer.mrmlScene.AddObserver(slicer.mrmlScene.EndImportEvent, lambda scene, event: _migrate_version_1())
+    _migrate_version_1()  # Slicer starts in the layout that it last had, and may have been given a scene
+
+
+def _migrate_version_1() -> None:
+    """Turn to a layout of Slicer's, and empty the views that only that version showed."""
+    node = layout_node()
+    if node and node.GetViewArrangement() in VERSION_1_LAYOUTS:
+        node.SetViewArrangement(vtkMRMLLayoutNode.SlicerLayoutFourUpView)
+    for name in ("LSRBefore", "LSRAfter"):
+        composite = slicer.mrmlScene.GetSingletonNode(name, "vtkMRMLSliceCompositeNode")
+        if isinstance(composite, slicer.vtkMRMLSliceCompositeNode):
+            composite.SetBackgroundVolumeID(None)
+
+
 def all_views() -> list[vtkMRMLSliceLogic]:
     return list(slicer.app.applicationLogic().GetSliceLogics()) if layout_node() else []
 
 
 def volume_in(view: vtkMRMLSliceLogic) -> vtkMRMLScalarVolumeNode | None:
-    return view.GetBackgroundLayer().GetVolumeNode()
+    volume = view.GetBackgroundLayer().GetVolumeNode()
+    return volume if isinstance(volume, vtkMRMLScalarVolumeNode) else None
 
 
 def background() -> vtkMRMLScalarVolumeNode | None:
@@ -139,7 +222,8 @@ def show_in_place_of(volume: vtkMRMLScalarVolumeNode, replaced: list[vtkMRMLScal
     """Let the user's own views show a volume wherever they show one of these, at the same slice and zoom."""
     for view in all_views():
         if view.GetSliceNode().GetLayoutName() not in OWN_VIEWS and volume_in(view) in replaced:
-            offset, fitted = view.GetSliceOffset(), _zoom(view) is None
+            offset = view.GetSliceOffset()
+            fitted = _zoom(view) is None
             view.GetSliceCompositeNode().SetBackgroundVolumeID(volume.GetID())
             if fitted:
                 view.FitSliceToBackground()
@@ -148,7 +232,8 @@ def show_in_place_of(volume: vtkMRMLScalarVolumeNode, replaced: list[vtkMRMLScal
 
 def look_at(model: vtkMRMLModelNode) -> None:
     """Fill the 3D view with a model, seen from the front and above, so that even a few slices have a shape."""
-    if camera := slicer.mrmlScene.GetSingletonNode("1", "vtkMRMLCameraNode"):
+    camera = slicer.mrmlScene.GetSingletonNode("1", "vtkMRMLCameraNode")
+    if isinstance(camera, slicer.vtkMRMLCameraNode):
         bounds = [0.0] * 6
         model.GetRASBounds(bounds)
         low, high = np.reshape(bounds, (3, 2)).T
@@ -171,7 +256,8 @@ def _own_views() -> dict[str, vtkMRMLSliceLogic]:
 
 def _link(view: vtkMRMLSliceLogic) -> None:
     """Let a view move with our others, but keep its own volume, and stay out of saved scenes."""
-    node, composite = view.GetSliceNode(), view.GetSliceCompositeNode()
+    node = view.GetSliceNode()
+    composite = view.GetSliceCompositeNode()
     node.SetViewGroup(VIEW_GROUP)
     node.SetSaveWithScene(False)
     composite.SetSaveWithScene(False)
@@ -186,8 +272,9 @@ def _aim(scan: Scan, framing: Framing, layout: Layout) -> None:
     lead = slice_logic(AFTER if layout.after else BEFORE)
     if lead is None:
         return
-    plane, node = np.eye(4), lead.GetSliceNode()
-    plane[:3, :3], plane[:3, 3] = scan.view_axes(framing.index), framing.centre
+    plane = np.eye(4)
+    plane[:3] = np.column_stack([scan.view_axes(framing.index), framing.centre])
+    node = lead.GetSliceNode()
     node.SetXYZOrigin(0, 0, 0)
     node.GetSliceToRAS().DeepCopy(slicer.util.vtkMatrixFromArray(plane))
     node.UpdateMatrices()

@@ -1,14 +1,94 @@
-"""Small aids for working with Qt's widgets from PythonQt."""
+"""The widgets of the forms in `Resources/UI`, and small aids for working with them from PythonQt."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
+from typing import Protocol
 
+import ctk
 import qt
+import slicer
 from lsr_ct.errors import LsrError
 
 from . import words
+
+
+class Form(Protocol):
+    """`LSRCorrection.ui`."""
+
+    scanGroup: qt.QWidget
+    inputSelector: slicer.qMRMLNodeComboBox
+    sampleButton: qt.QPushButton
+    findingLabel: qt.QLabel
+    taskGroup: qt.QWidget
+    metalCheckBox: qt.QCheckBox
+    truncationCheckBox: qt.QCheckBox
+    currentSliceCheckBox: qt.QCheckBox
+    hintLabel: qt.QLabel
+    applyButton: qt.QPushButton
+    cancelButton: qt.QPushButton
+    progressGroup: qt.QWidget
+    progressBar: qt.QProgressBar
+    progressLabel: qt.QLabel
+    statusLabel: qt.QLabel
+    resultGroup: qt.QWidget
+    surfacesButton: qt.QPushButton
+    dicomButton: qt.QPushButton
+    newsLabel: qt.QLabel
+    outlineGroup: qt.QWidget
+    outlinesCheckBox: qt.QCheckBox
+    legendLabel: qt.QLabel
+    windowGroup: qt.QWidget
+    softTissueButton: qt.QPushButton
+    boneButton: qt.QPushButton
+    ownWindowButton: qt.QPushButton
+    metalSection: ctk.ctkCollapsibleButton
+    maskComboBox: qt.QComboBox
+    thresholdGroup: qt.QWidget
+    thresholdSlider: qt.QSlider
+    thresholdEdit: qt.QLineEdit
+    editMaskButton: qt.QPushButton
+    fieldSection: ctk.ctkCollapsibleButton
+    radiusSlider: qt.QSlider
+    radiusEdit: qt.QLineEdit
+    centreRightEdit: qt.QLineEdit
+    centreAnteriorEdit: qt.QLineEdit
+    fovEdit: qt.QLineEdit
+    sizeEdit: qt.QLineEdit
+    insideComboBox: qt.QComboBox
+    referenceSelector: slicer.qMRMLNodeComboBox
+    overlaysCheckBox: qt.QCheckBox
+    sinogramCheckBox: qt.QCheckBox
+    comparisonCheckBox: qt.QCheckBox
+    differenceCheckBox: qt.QCheckBox
+    threeDCheckBox: qt.QCheckBox
+    outputSection: ctk.ctkCollapsibleButton
+    sliceGroup: qt.QWidget
+    firstSliceEdit: qt.QLineEdit
+    sliceSlider: ctk.ctkRangeSlider
+    lastSliceEdit: qt.QLineEdit
+    sliceRangeLabel: qt.QLabel
+    outputSelector: slicer.qMRMLNodeComboBox
+    boneEdit: qt.QLineEdit
+    greySection: ctk.ctkCollapsibleButton
+    airEdit: qt.QLineEdit
+    waterEdit: qt.QLineEdit
+    advancedSection: ctk.ctkCollapsibleButton
+    recipeComboBox: qt.QComboBox
+    startComboBox: qt.QComboBox
+    stepsEdit: qt.QLineEdit
+    modelPathEdit: ctk.ctkPathLineEdit
+    versionsLabel: qt.QLabel
+
+
+class SinogramForm(Protocol):
+    """`LSRSinograms.ui`."""
+
+    scannedPicture: qt.QLabel
+    completedGroup: qt.QWidget
+    completedPicture: qt.QLabel
 
 
 class WheelGuard(qt.QObject):
@@ -31,11 +111,10 @@ def parse_number(text: str, whole: bool) -> float | None:
     """`None` for an empty field. A comma is refused, since 1,800 is two different numbers."""
     if not text.strip():
         return None
-    try:
-        if math.isfinite(number := int(text) if whole else float(text)):
+    with contextlib.suppress(ValueError, OverflowError):
+        number = int(text) if whole else float(text)
+        if math.isfinite(number):
             return number
-    except (ValueError, OverflowError):
-        pass
     raise LsrError(words.not_a_number(text, whole))
 
 

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from slicer import vtkMRMLScalarVolumeNode
 from slicer.i18n import tr as _
 
-from ..logic import output, packages, segments
+from ..logic import handover, packages, segments
 from ..logic.scan import Findings, Scan
 
 _FOR_THE_COMMAND = re.compile(r" \(--[\w-]+ on the command line\)")
@@ -50,8 +50,8 @@ def positions(scan: Scan, first: int, last: int) -> str:
 
 def outcome(result: vtkMRMLScalarVolumeNode) -> str:
     """What the run did. The warning on generated anatomy comes first, where no length of notes can push it away."""
-    warning = result.GetAttribute(output.STATEMENT_ATTRIBUTE) or ""
-    summary = result.GetAttribute("LSR.Summary") or ""
+    warning = result.GetAttribute(handover.STATEMENT_ATTRIBUTE) or ""
+    summary = result.GetAttribute(handover.SUMMARY_ATTRIBUTE) or ""
     return _FOR_THE_COMMAND.sub("", f"{warning} {summary.removesuffix(warning)}".strip())
 
 

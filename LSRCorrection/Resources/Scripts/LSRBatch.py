@@ -14,7 +14,7 @@ if __name__ == "__main__":
     try:
         sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-        from LSRCorrectionLib.logic.batch import run_command
+        from LSRCorrectionLib.logic.runs import run_command
 
         code = run_command(sys.argv[1:])
     except BaseException:

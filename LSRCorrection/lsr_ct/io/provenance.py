@@ -7,6 +7,7 @@ on. The map of generated voxels stands where they ignore it, so that the file re
 from __future__ import annotations
 
 import base64
+import gzip
 import json
 import zlib
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ GENERATED = "Anatomy outside the measured field is generated."
 FROM_REFERENCE = "Part of it is copied from an earlier scan."
 MAP_VERSION = 1
 MAP_LABEL = b"LSR_generated_map:="
+_SIGNS = (REMARK.encode(), GENERATED.encode(), MAP_LABEL, b" artifacts by LSR ")  # The last stands in DICOM.
+_HEADER_BYTES = 2**16  # LSR's signs stand well within these.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,6 +58,13 @@ def generated_statement(result: Result, source: Volume | None) -> str:
     rays_completed = result.volume.generated is None and any(entry.task != "metal" for entry in result.record.slices)
     extended_before = isinstance(source, StoredVolume) and source.extended
     return GENERATED if most >= WHOLLY_GENERATED or rays_completed or extended_before else ""
+
+
+def is_signed(path: Path) -> bool:
+    """Whether the header of a volume file or a DICOM slice says that LSR wrote it. Reads no more than that."""
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        start = file.read(_HEADER_BYTES)
+    return any(sign in start for sign in _SIGNS)
 
 
 def compress_map(generated: np.ndarray) -> bytes:

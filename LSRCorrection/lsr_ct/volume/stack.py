@@ -10,7 +10,7 @@ from ..errors import LsrError
 from ..settings import Settings
 from ..tomo.geometry import Grid
 from .hounsfield import Scale
-from .volume import Volume, check_volume
+from .volume import Volume, check_volume, shifted
 
 Margins = tuple[tuple[int, int], ...]
 """Whole voxels around each slice: ((above, below), (before, after))."""
@@ -105,9 +105,7 @@ class Stack:
         for axis, sign, margin in zip(self._order[1:], self._signs[1:], margins, strict=True):
             shape[axis] += sum(margin)
             corner[2 - axis] = -margin[::sign][0]
-        affine = self.volume.affine.copy()
-        affine[:3, 3] += affine[:3, :3] @ corner
-        return Volume(np.zeros(shape, dtype), affine, self.volume.slice_shifts)
+        return Volume(np.zeros(shape, dtype), shifted(self.volume.affine, corner), self.volume.slice_shifts)
 
     def blank_on(self, dtype: np.dtype, grid: Grid) -> Volume:
         """Zeros on another grid that is centred on the volume's slices."""

@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import SimpleITK as sitk
+from numpy.typing import ArrayLike
 
 from ..errors import LsrError
+from ..tomo.geometry import bounding_box
 
 # A map of generated voxels holds the percentage of each voxel's rays that were generated, or `COPIED`.
 MOSTLY_GENERATED = 50  # In a slice with metal, every voxel has a few generated rays.
@@ -181,6 +183,19 @@ def even_slices(volume: Volume) -> Volume:
     step = (len(volume.voxels) - 1) / (len(sources) - 1)
     generated = None if volume.generated is None else volume.generated[sources]
     return Volume(volume.voxels[sources], volume.affine @ np.diag([1, 1, step, 1]), None, volume.fields, generated)
+
+
+def cropped(mask: np.ndarray, affine: np.ndarray, margin: int = 0) -> tuple[tuple[slice, ...], np.ndarray]:
+    """The box around a mask `[k, j, i]` that is not empty, with `margin` voxels where they fit, and its affine."""
+    box = bounding_box(mask, margin)
+    return box, shifted(affine, [part.start for part in box[::-1]])
+
+
+def shifted(affine: np.ndarray, first: ArrayLike) -> np.ndarray:
+    """The affine of the same grid, begun at the voxel `first`, which is (i, j, k)."""
+    moved = affine.astype(float)
+    moved[:3, 3] += affine[:3, :3] @ first
+    return moved
 
 
 def resample_labels(labels: Volume, grid: Volume) -> np.ndarray:

@@ -92,7 +92,6 @@ def test_an_extended_field_reads_back_with_simpleitk_and_is_the_only_ct(tmp_path
 
 
 def test_slicer_reads_it_back(tmp_path):
-    pytest.importorskip("vtk")
     *_, volume, _ = derive(write_slices(signed_slices(), tmp_path / "in"), tmp_path / "out", margin=5)
     subprocess.run(
         [sys.executable, "-c", READ_IN_SLICER, tmp_path / "out/lsr-00001.dcm", tmp_path / "seen"], check=True

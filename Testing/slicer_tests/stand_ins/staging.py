@@ -6,6 +6,18 @@ import sys
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[3]
+REPLIES, REPLAY = "LSR_TEST_REPLIES", "LSR_TEST_REPLAY"
+# With REPLAY set, a request that was served before, byte for byte, gets a copy of that reply from the folder REPLIES.
+LAUNCHER = """#!/bin/sh
+{before}
+[ -n "$LSR_TEST_REPLAY" ] && kept="$LSR_TEST_REPLIES/reply $(cat "$2"/*.json "$2"/*.npy | cksum)"
+[ -d "$kept" ] && exec cp -R "$kept/." "$2"
+{python} "$@"
+code=$?
+[ -n "$kept" ] && [ $code -eq 0 ] && cp -R "$2" "$kept"
+[ $code -gt 128 ] && exit 1
+exit $code
+"""
 
 
 def stage(build):
@@ -20,8 +32,6 @@ def write_launcher(folder, before=""):
     """Like the real one it keeps the interpreter as a child, and turns a crash into exit code 1."""
     folder.mkdir(parents=True, exist_ok=True)
     launcher = folder / "PythonSlicer"
-    launcher.write_text(
-        f'#!/bin/sh\n{before}\n{shlex.quote(sys.executable)} "$@"\ncode=$?\n[ $code -gt 128 ] && exit 1\nexit $code\n'
-    )
+    launcher.write_text(LAUNCHER.format(before=before, python=shlex.quote(sys.executable)))
     launcher.chmod(0o755)
     return folder

@@ -10,6 +10,7 @@ import contourpy
 import numpy as np
 
 from ...errors import LsrError
+from ...tomo.geometry import bounding_box
 from ...volume.volume import Volume
 
 THICKEST_SLICE_MM = 5.5  # Contours further apart were drawn on only some slices, and are not spread over the gaps.
@@ -24,16 +25,14 @@ def outlines(mask: np.ndarray) -> list[np.ndarray]:
     """
     if not mask.any():
         return []
-    rows = np.flatnonzero(mask.any(1))
-    columns = np.flatnonzero(mask.any(0))
-    box = np.pad(mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1], 1)
-    pieces = contourpy.contour_generator(z=box, fill_type="OuterOffset").filled(0.5, 2)
+    rows, columns = bounding_box(mask)
+    pieces = contourpy.contour_generator(z=np.pad(mask[rows, columns], 1), fill_type="OuterOffset").filled(0.5, 2)
     polygons = []
     for points, starts in zip(*pieces, strict=True):
         polygon, *holes = (_corners(ring[:-1]) for ring in np.split(points, starts[1:-1]))
         for hole in sorted(holes, key=lambda hole: hole[:, 0].min()):
             polygon = _with_keyhole(polygon, hole)
-        polygons.append(polygon + np.array([columns[0] - 1, rows[0] - 1]))
+        polygons.append(polygon + np.array([columns.start - 1, rows.start - 1]))
     return polygons
 
 
