@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
-from lsr_ct.device import wait_briefly
+from lsr_ct.device import tune_process
 
-wait_briefly()
+tune_process()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

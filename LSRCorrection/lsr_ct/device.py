@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
+import platform
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -25,6 +27,7 @@ CPU_SLICES = 4  # More are no quicker, since they leave the cache.
 MOST_CUDA_SLICES = 32  # The largest batch whose memory was measured.
 CUDA_BYTES_PER_SLICE = 200 * 2**20  # Twice the 3 GB that 32 slices take, for the libraries' work space.
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _CARD_FAILURE = re.compile("cuda|cudnn|cufft|cublas", re.IGNORECASE)
 _attempt: ContextVar[Attempt] = ContextVar("attempt", default="batched")
 
@@ -87,6 +90,14 @@ def retrying(correct: Callable[Arguments, Result], settings: Settings) -> Callab
     return run
 
 
-def wait_briefly() -> None:
-    """Keep idle threads from spinning for long, which halves the speed on a busy machine. Call before torch loads."""
+def tune_process() -> None:
+    """Settings for a process of LSR's own. Call it before torch loads.
+
+    Idle threads spin only briefly, or they would halve the speed on a busy machine. glibc keeps the memory that one
+    batch frees for the next, or a tenth of the time would go to page faults.
+    """
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import lsr_ct
 import numpy as np
-from lsr_ct.device import retrying, wait_briefly
+from lsr_ct.device import retrying, tune_process
 from lsr_ct.errors import ChoiceError, DeviceError, LsrError, as_lsr_error
 from lsr_ct.io.provenance import generated_statement, pack_map
 from lsr_ct.record import Record, Result
@@ -36,7 +36,7 @@ TRUE_VALUES_HU = (-1000, 3000)  # beyond them lies padding, which Slicer and LSR
 def main(folder: str) -> int:
     """Serve the request in a job's folder, and return the exit code."""
     faulthandler.enable()
-    wait_briefly()
+    tune_process()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a Slicer started in the background ignores it
     exchange = Exchange(Path(folder))
     dismissed = threading.Event()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from ..device import wait_briefly
+from ..device import tune_process
 from ..errors import explain
 from ..record import VERSION
 from . import correct, demo, evaluate, simulate, train
@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run() -> NoReturn:
     """Run as a process of its own."""
-    wait_briefly()
+    tune_process()
     signal.signal(signal.SIGTERM, terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A path that the console cannot show is no failure.

@@ -8,6 +8,7 @@ then remains in the trace is anatomy that the prior missed, or noise and a poor 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +16,41 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..tomo.fbp import EXACT, Sweep
-from ..tomo.geometry import Grid, Rays
+from ..tomo.geometry import Grid, Rays, bounding_box
 from ..tomo.projector import Projector
 from ..tomo.resampling import CoarseRays, Resampler, blur, dilate
 from .trace import Trace
 
 PRIOR_ERROR = 0.02  # relative to water: how far the prior misses flat tissue
 OUTLIER = 0.03  # relative to water: larger residuals count less and less in the fit
+LOST_ERROR = 0.3  # relative to water: how far it misses a pixel that has lost all of its rays
 USUAL_TRACE_MM = 20.0
+SMOOTH_BINS = 2.0  # the sigma that parts the trace's smooth content from the fine
+_POOLED = 3  # rays along each side of a cell that shares one gain
+_MARGIN_BINS = 18  # beyond the reach of the blurs
+
+
+class WienerFilter(NamedTuple):
+    """The gain 1 / (1 + (a S + b F + c N + d) / w^e), whose weights were fitted to simulated implants.
+
+    S and F are the local powers of the trace's smooth and fine parts, and N the mean of F over the slice, all in mm² of
+    water. w is the trace's width over the usual one: a wide trace can hide more anatomy than a narrow one.
+    """
+
+    smooth: float
+    fine: float
+    noise: float
+    floor_mm2: float
+    exponent: float
+
+    def gain(self, smooth_power: Tensor, fine_power: Tensor, noise: Tensor, width: Tensor) -> Tensor:
+        error = self.smooth * smooth_power + self.fine * fine_power + self.noise * noise + self.floor_mm2
+        return 1 / (1 + error / width.clamp(min=0.05) ** self.exponent)
+
+
+SMOOTH_PART = WienerFilter(smooth=1, fine=5, noise=10, floor_mm2=3, exponent=3)
+"""It is trusted far less than the fine part, since a poor fit of the hardening ends up in it."""
+FINE_PART = WienerFilter(smooth=0.01, fine=1.5, noise=0.3, floor_mm2=0, exponent=0.8)
 
 
 class Hardening:
@@ -44,7 +72,7 @@ class Hardening:
         targets = self._shrink((scan - prior) * readable) / covered.clamp(min=0.5)
         # The prior errs at edges, and where it has few rays to go by.
         edges = blur((small_prior - blur(small_prior, 0.75)) ** 2, 0.75)
-        trusts = (abs(covered - 1) < 0.03) / (PRIOR_ERROR**2 + 2 * edges + (0.3 * self._shrink(lost)) ** 2)
+        trusts = (abs(covered - 1) < 0.03) / (PRIOR_ERROR**2 + 2 * edges + (LOST_ERROR * self._shrink(lost)) ** 2)
 
         fitted = torch.zeros_like(paths)
         for path, tissue, target, trust, curve in zip(paths, tissues, targets, trusts, fitted, strict=True):
@@ -83,19 +111,23 @@ def _robust_fit(basis: Tensor, target: Tensor, trust: Tensor) -> Tensor:
 def anatomy_in(excess: Tensor, trace: Trace) -> Tensor:
     """Of what the trace's rays hold beyond the prior, in mm of water, the part that is small enough to be anatomy.
 
-    Two Wiener filters, for the smooth and the fine part. A wide trace can hide more anatomy than a narrow one.
+    That is g_s s + g_f f, for the smooth part s and the fine part f. See `WienerFilter` for the gains.
     """
-    smooth = blur(excess, 2.0) * trace.rays
-    fine = excess - smooth
-    width = trace.gaps.widths * (trace.projector.rays.centre_bin_mm / USUAL_TRACE_MM)
-    planes = torch.stack([trace.rays.float(), smooth**2, fine**2, width], 1)
-    sums = blur(functional.avg_pool2d(planes, 3, ceil_mode=True), 1.2)
+    anatomy = torch.zeros_like(excess)
+    if not trace.rays.any():
+        return anatomy
+    (span,) = bounding_box(trace.rays.any(1).any(0).cpu().numpy(), _MARGIN_BINS)
+    bins = slice(span.start - span.start % _POOLED, span.stop)
+    rays = trace.rays[..., bins]
+    smooth = blur(excess[..., bins], SMOOTH_BINS) * rays
+    fine = excess[..., bins] - smooth
+    width = trace.gaps.widths[..., bins] * (trace.projector.rays.centre_bin_mm / USUAL_TRACE_MM)
+
+    planes = torch.stack([rays.float(), smooth**2, fine**2, width], 1)
+    sums = blur(functional.avg_pool2d(planes, _POOLED, ceil_mode=True), 1.2)
     smooth_power, fine_power, width = (sums[:, 1:] / sums[:, :1].clamp(min=1e-4)).unbind(1)
     noise = (sums[:, 2].sum((1, 2)) / sums[:, 0].sum((1, 2)).clamp(min=1e-4))[:, None, None]
-    width = width.clamp(min=0.05)
-    # The weights were fitted to simulated implants. The smooth part is trusted far less: a poor fit ends up in it.
-    smooth_gain = 1 / (1 + (smooth_power + 5 * fine_power + 10 * noise + 3) / width**3)
-    fine_gain = 1 / (1 + (0.01 * smooth_power + 1.5 * fine_power + 0.3 * noise) / width**0.8)
-    gains = functional.interpolate(torch.stack([smooth_gain, fine_gain], 1), scale_factor=3, mode="bilinear")
-    gains = gains[..., : excess.shape[1], : excess.shape[2]]
-    return smooth * gains[:, 0] + fine * gains[:, 1]
+    gains = torch.stack([part.gain(smooth_power, fine_power, noise, width) for part in (SMOOTH_PART, FINE_PART)], 1)
+    gains = functional.interpolate(gains, scale_factor=_POOLED, mode="bilinear")[..., : fine.shape[1], : fine.shape[2]]
+    anatomy[..., bins] = smooth * gains[:, 0] + fine * gains[:, 1]
+    return anatomy

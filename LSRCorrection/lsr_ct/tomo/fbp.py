@@ -9,6 +9,7 @@ with the ramp filter h, the redundancy weights w, and the angle that each view s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -60,7 +61,8 @@ def ramp_filter(sinograms: Tensor, bin_mm: float, name: str = EXACT, *, soften: 
     `soften` adds the blur that a back projector gets from linear interpolation.
     """
     bins = sinograms.shape[-1]
-    length = even_fast_length(2 * bins)
+    # The FFT is half again as quick at these lengths as at others with small factors, such as 1458.
+    length = min(factor << (math.ceil(2 * bins / factor) - 1).bit_length() for factor in (4, 6, 10))
     response = _response(length, name, soften).to(sinograms.device) / bin_mm
     return torch.fft.irfft(torch.fft.rfft(sinograms, length) * response, length)[..., :bins]
 

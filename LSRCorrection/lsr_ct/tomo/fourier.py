@@ -32,6 +32,16 @@ def _inverse_real_fft(spectrum: Tensor, length: int, norm: str) -> Tensor:
     return torch.fft.irfft(spectrum, length, norm=norm)
 
 
+def _as_table(spectra: Tensor) -> Tensor:
+    """Complex `[slice, ...]` as real `[sample, slice and part]`, so that a weight is read once for all slices."""
+    return torch.view_as_real(torch.stack(spectra.unbind(), -1)).view(-1, 2 * len(spectra))
+
+
+def _from_table(table: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The inverse of `_as_table`. `stack` is several times as quick here as `contiguous`."""
+    return torch.stack(torch.view_as_complex(table.view(*shape, -1, 2)).unbind(-1))
+
+
 class _Axis:
     """One axis of the image, padded so that pixel `count // 2` lies in the middle of the FFT."""
 
@@ -84,11 +94,11 @@ class FourierProjector(ParallelProjector):
         held = (abs(down) * grid.pixel_mm[0] <= 0.5) & (abs(right) * grid.pixel_mm[1] <= 0.5)
         rows, row_weights = self._down.taps((down * side * held).ravel())
         columns, column_weights = self._right.taps((right * side * held).ravel())
-        index = torch.from_numpy(rows % self._down.length * self._columns)[:, :, None]
-        index = index + torch.from_numpy(columns + _MARGIN)[:, None]
+        index = torch.from_numpy(rows % self._down.length)[:, :, None]
+        index = index + torch.from_numpy((columns + _MARGIN) * self._down.length)[:, None]
         weights = torch.from_numpy(row_weights)[:, :, None] * torch.from_numpy(column_weights)[:, None]
         width = self._down.length * self._columns
-        self._gridding = SparseMatrix(index.flatten(1).numpy(), weights.flatten(1).numpy(), width, device)
+        self._gridding = SparseMatrix.of_taps(index.flatten(1).numpy(), weights.flatten(1).numpy(), width, device)
 
         shift = frequency * rays.detector_mm[0] - down * self._down.middle_mm - right * self._right.middle_mm
         scale = held * grid.pixel_mm[0] * grid.pixel_mm[1] / rays.bin_mm
@@ -103,21 +113,17 @@ class FourierProjector(ParallelProjector):
         spectrum[:, _MARGIN:-_MARGIN, down.pixels] = half
         spectrum[:, :_MARGIN, down.pixels] = half[:, 1 : 1 + _MARGIN].flip(1).conj()
         spectrum[:, -_MARGIN:, down.pixels] = half[:, -1 - _MARGIN : -1].flip(1).conj()
-        table = torch.view_as_real(torch.fft.fft(spectrum).permute(2, 1, 0).contiguous()).view(-1, 2 * count)
-        lines = torch.view_as_complex(self._gridding.apply(table).view(*self._phase.shape, count, 2))
-        lines = lines.permute(2, 0, 1).contiguous()
+        lines = _from_table(self._gridding.apply(_as_table(torch.fft.fft(spectrum))), self._phase.shape)
         torch.view_as_real(lines)[..., 1].mul_(self._mirrored[..., 1])
         return _inverse_real_fft(lines.mul_(self._phase), self._period, "backward")[..., : self.rays.bins]
 
     def _adjoint(self, sinograms: Tensor) -> Tensor:
-        count, down, right = len(sinograms), self._down, self._right
+        down, right = self._down, self._right
         lines = torch.fft.rfft(sinograms, self._period, norm="forward")[..., : self._phase.shape[1]]
         lines = lines * self._phase.conj()
         lines[..., 0] /= 2  # every other frequency stands for its negative too
         torch.view_as_real(lines)[..., 1].mul_(self._mirrored[..., 1])
-        table = torch.view_as_real(lines.permute(1, 2, 0).contiguous()).view(-1, 2 * count)
-        spectrum = self._gridding.apply(table, transposed=True).view(down.length, self._columns, count, 2)
-        spectrum = torch.view_as_complex(spectrum).permute(2, 1, 0).contiguous()
+        spectrum = _from_table(self._gridding.apply(_as_table(lines), transposed=True), (self._columns, down.length))
         wide = torch.fft.ifft(spectrum, norm="forward")[..., down.pixels]
         half = wide[:, _MARGIN:-_MARGIN]
         half[:, 1 : 1 + _MARGIN] += wide[:, :_MARGIN].flip(1).conj()

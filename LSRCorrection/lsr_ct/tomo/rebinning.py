@@ -44,7 +44,7 @@ def _cubic_matrix(places: np.ndarray, order: np.ndarray, closed: bool, device: t
     if not closed:
         weights *= (index >= 0) & (index < views)
     columns = (order * bins).astype(np.int32).take(index, mode="wrap") + np.arange(bins, dtype=np.int32)[:, None]
-    return SparseMatrix(columns.reshape(-1, 4), weights.reshape(-1, 4), views * bins, device)
+    return SparseMatrix.of_taps(columns.reshape(-1, 4), weights.reshape(-1, 4), views * bins, device)
 
 
 def _between_views(matrix: SparseMatrix, sinograms: Tensor, *, transposed: bool = False) -> Tensor:

@@ -10,38 +10,27 @@ from torch.nn import functional
 
 from .fbp import Sweep
 from .geometry import Grid, Rays, centred
+from .sparse import BandedMatrix
 
 _LEAST_ROLL = np.radians(5)  # the prior was trained on slices turned this far
 _FADE_PIXELS = 4  # of a target, over which `Resampler.reach` falls to zero; the kernel rings within three
-_SHORT_KERNEL = 5  # samples to either side, up to which a sum of shifted copies is quicker than a matrix
 
 
-@lru_cache(maxsize=32)
-def _gaussian(count: int, sigma: float, device: torch.device) -> Tensor:
+@lru_cache(maxsize=256)
+def _gaussian(count: int, sigma: float, device: torch.device) -> BandedMatrix:
     lag = (np.arange(count)[:, None] - np.arange(count)) / sigma
-    kernel = np.exp(-(lag.clip(-5, 5) ** 2) / 2) * (abs(lag) < 4)
-    return torch.tensor(kernel / kernel.sum(1, keepdims=True), dtype=torch.float32, device=device)
-
-
-def _blur_along(slices: Tensor, axis: int, sigma: float) -> Tensor:
-    count, reach = slices.shape[axis], round(3 * sigma)
-    if reach > _SHORT_KERNEL or reach >= count:
-        matrix = _gaussian(count, sigma, slices.device)
-        return slices @ matrix.T if axis == -1 else matrix @ slices
-    weights = np.exp(-((np.arange(-reach, reach + 1) / sigma) ** 2) / 2)
-    total = slices.clone()
-    for shift, weight in enumerate(weights[reach + 1 :].tolist(), 1):
-        total.narrow(axis, shift, count - shift).add_(slices.narrow(axis, 0, count - shift), alpha=weight)
-        total.narrow(axis, 0, count - shift).add_(slices.narrow(axis, shift, count - shift), alpha=weight)
-    scale = slices.new_tensor(1 / np.convolve(np.ones(count), weights)[reach : reach + count])
-    return total.mul_(scale if axis == -1 else scale[:, None])
+    kernel = np.exp(-(lag.clip(-5, 5) ** 2) / 2) * (abs(lag) <= 4)
+    return BandedMatrix(kernel / kernel.sum(1, keepdims=True), device)
 
 
 def blur(slices: Tensor, sigma: float | tuple[float, float]) -> Tensor:
     """A Gaussian blur of the last two axes, with sigma in samples."""
+    down, right = sigma if isinstance(sigma, tuple) else (sigma, sigma)
     slices = slices.float()
-    for axis, along in zip((-2, -1), sigma if isinstance(sigma, tuple) else (sigma, sigma), strict=True):
-        slices = _blur_along(slices, axis, along) if along else slices
+    if down:
+        slices = _gaussian(slices.shape[-2], down, slices.device).along_columns(slices)
+    if right:
+        slices = _gaussian(slices.shape[-1], right, slices.device).along_rows(slices)
     return slices
 
 
@@ -71,11 +60,13 @@ def dilate(mask: Tensor, pixels: int = 1) -> Tensor:
     return mask
 
 
-def lanczos(to: np.ndarray, to_mm: float, source: np.ndarray, source_mm: float, device: torch.device | str) -> Tensor:
+def lanczos(
+    to: np.ndarray, to_mm: float, source: np.ndarray, source_mm: float, device: torch.device | str
+) -> BandedMatrix:
     """The matrix that resamples values at the places `source` to the places `to`, given the pitch of each."""
     distance = (to[:, None] - source) / max(to_mm, source_mm)
     weights = np.sinc(distance) * np.sinc(distance / 3) * (abs(distance) < 3) * source_mm / max(to_mm, source_mm)
-    return torch.tensor(weights / weights.sum(1, keepdims=True).clip(0.5), dtype=torch.float32, device=device)
+    return BandedMatrix(weights / weights.sum(1, keepdims=True).clip(0.5), device)
 
 
 class Resampler:
@@ -109,10 +100,10 @@ class Resampler:
         self.reach = self.to_source(window).clamp(0, 1)
 
     def to_target(self, images: Tensor) -> Tensor:
-        return _turn(self._to_target[0] @ images.float() @ self._to_target[1].T, self.roll)
+        return _turn(self._to_target[1].along_rows(self._to_target[0].along_columns(images.float())), self.roll)
 
     def to_source(self, images: Tensor) -> Tensor:
-        return self._to_source[0] @ _turn(images, -self.roll) @ self._to_source[1].T
+        return self._to_source[0].along_columns(self._to_source[1].along_rows(_turn(images, -self.roll)))
 
 
 def _turn(images: Tensor, roll: float) -> Tensor:
@@ -150,11 +141,11 @@ class CoarseRays:
             bin_mm=rays.bin_mm * self._group,
             offset_mm=float(rays.detector_mm[self._bins].mean()),
         )
-        self._matrix = lanczos(self.rays.detector_mm, self.rays.bin_mm, rays.detector_mm, rays.bin_mm, "cpu").T
+        self._matrix = lanczos(self.rays.detector_mm, self.rays.bin_mm, rays.detector_mm, rays.bin_mm, "cpu")
 
     def resample(self, sinograms: Tensor) -> Tensor:
         """Values on the coarse rays, as sharp as those can hold."""
-        return sinograms[:, self._views] @ self._matrix.to(sinograms.device)
+        return self._matrix.along_rows(sinograms[:, self._views])
 
     def share(self, flags: Tensor) -> Tensor:
         """The share of each coarse ray's fine rays that are flagged."""
