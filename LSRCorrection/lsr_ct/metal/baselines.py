@@ -7,9 +7,10 @@ from scipy import ndimage
 from ..tomo.inpainting import interpolate_gaps
 from ..tomo.projector import Projector
 
-SMOOTHING_MM = 0.8
-AIR_BELOW, BONE_ABOVE = 0.5, 1.25
-PEDESTAL_MM = 5.0  # keeps the quotient calm where rays pass through air alone
+SMOOTHING_MM = 0.8  # keeps noise from crossing the two thresholds
+AIR_BELOW = 0.5  # relative to water
+BONE_ABOVE = 1.25
+PEDESTAL_MM = 5.0  # keeps the quotient finite where rays pass through air alone
 
 
 def nmar(sinogram: torch.Tensor, measured: torch.Tensor, metal: torch.Tensor, projector: Projector) -> torch.Tensor:

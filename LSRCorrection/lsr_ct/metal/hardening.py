@@ -57,7 +57,8 @@ class Hardening:
     """Fits the function on a grid of half the resolution, which is four times as quick and does as well."""
 
     def __init__(self, projector: Projector, make_projector: Callable[[Grid, Rays], Projector]) -> None:
-        grid, rays = projector.grid, projector.rays
+        grid = projector.grid
+        rays = projector.rays
         half = Grid((grid.shape[0] // 2, grid.shape[1] // 2), (2 * grid.pixel_mm[0], 2 * grid.pixel_mm[1]))
         self._rays = CoarseRays(rays, np.ones(rays.shape, bool), min(half.pixel_mm), 3 * Sweep.of(rays).step)
         self._half = make_projector(half, self._rays.rays)
@@ -67,7 +68,8 @@ class Hardening:
         """FBP(sum_k c_k f_k(metal path, tissue path)), with the c_k that best explain `scan - prior` where readable."""
         metal = (scan - prior).clamp_(min=0) * dilate(trace.mask)
         paths = trace.projector.project(blur(metal, 0.5)).clamp_(min=0) * trace.rays
-        small_prior, covered = self._shrink(prior), self._shrink(readable)
+        small_prior = self._shrink(prior)
+        covered = self._shrink(readable)
         tissues = functional.interpolate(self._half.project(small_prior)[None], paths.shape[1:], mode="bilinear")[0]
         targets = self._shrink((scan - prior) * readable) / covered.clamp(min=0.5)
         # The prior errs at edges, and where it has few rays to go by.
@@ -98,7 +100,9 @@ def _terms(path: Tensor, tissue: Tensor) -> Tensor:
 def _robust_fit(basis: Tensor, target: Tensor, trust: Tensor) -> Tensor:
     """Iteratively reweighted least squares."""
     used = trust.nonzero()[:, 0]
-    basis, target, trust = basis[:, used].double(), target[used].double(), trust[used]
+    basis = basis[:, used].double()
+    target = target[used].double()
+    trust = trust[used]
     weights = trust
     for _ in range(3):
         weighted = basis * weights

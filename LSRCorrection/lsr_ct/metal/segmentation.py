@@ -7,6 +7,7 @@ does. Brightness alone is not enough: a sharp kernel, enamel and a short grey sc
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 
 import numpy as np
@@ -23,75 +24,76 @@ from .masks import METAL_HU, NEIGHBOURS, implant_ends, with_partial_volume, with
 from .streaks import PLAIN_STREAKS, casts_streaks, largest_parts, streak_alignment
 
 ENAMEL_HU = 3000.0  # enamel stays under this, so metal must reach it or the end of the scale
-LOWEST_CEILING_HU = 1900.0
+LOWEST_CEILING_HU = 1900.0  # a scan that stays under this has no metal, rather than a short scale
 CEILING_MARGIN_HU = 150.0  # smoothing rounds off the end of a scale
-STRAY_VOXELS = 2
-BONE_HU = 400.0
+STRAY_VOXELS = 2  # so many may lie above the end of the scale
+BONE_HU = 400.0  # above contrast agent in vessels and organs
 DIM_BONE_SHARE, BRIGHT_BONE_SHARE = 0.535, 0.625
 """Bone's 98th percentile over the threshold. Above the first, specks of bone may reach it; above the second, pieces."""
-SPECKLED_BONE_SHARE = 0.7
+SPECKLED_BONE_SHARE = 0.7  # likewise: above it, specks lie everywhere
 SOLID_SHARE = 0.7  # of the threshold, after a blur of 1 mm; the specks of a sharp kernel fall below it
 BEYOND_BONE_HU = 3500.0  # after that blur; only an extended scale shows it
 THICKEST_ENAMEL_MM = 3.0  # half its width
-LONGEST_END_MM = 2.5
-RIM_PIXELS = 5
+LONGEST_END_MM = 2.5  # how far an implant may go on below the threshold
+RIM_PIXELS = 5  # the depth to which a truncated scan's rim can be as bright as metal
 RIM_SHARE = 0.3  # of a part's pixels
-_BOX_MARGIN = 8
+_BOX_MARGIN = 8  # pixels, for the blurs
 
 Box = tuple[slice, ...]
 
 
+@dataclass(frozen=True, eq=False)
 class MetalFinder:
     """The pixels whose rays are not trusted: metal with its glow.
 
-    A given threshold takes every voxel at or above it. A given mask, stored like the voxels, is taken as it is.
-
     Attributes:
-        automatic: Neither was given.
+        given_hu: A threshold, which takes every voxel at or above it.
+        drawn: A mask, stored like the voxels, which is taken as it is.
+        given_field: Saves finding the field again.
     """
 
-    def __init__(
-        self,
-        stack: Stack,
-        threshold_hu: float | None = None,
-        mask: np.ndarray | None = None,
-        field: Field | None = None,
-    ) -> None:
-        if mask is not None and mask.shape != stack.volume.voxels.shape:
-            raise LsrError(
-                f"The mask has the shape {mask.shape} and the scan {stack.volume.voxels.shape}. Draw it on this scan."
-            )
-        self._stack, self._given_field, self._given_hu = stack, field, threshold_hu
-        self._drawn = None if mask is None else stack.upright(mask)
-        self.automatic = threshold_hu is None and mask is None
+    stack: Stack
+    given_hu: float | None = None
+    drawn: np.ndarray | None = None
+    given_field: Field | None = None
+
+    def __post_init__(self) -> None:
+        shape = self.stack.volume.voxels.shape
+        if self.drawn is not None and self.drawn.shape != shape:
+            raise LsrError(f"The mask has the shape {self.drawn.shape} and the scan {shape}. Draw it on this scan.")
+
+    @property
+    def automatic(self) -> bool:
+        """Neither a threshold nor a mask was given."""
+        return self.given_hu is None and self.drawn is None
 
     @cached_property
     def _field(self) -> Field:
-        return self._given_field or find_field(self._stack)
+        return self.given_field or find_field(self.stack)
 
     @cached_property
     def _peaks_hu(self) -> np.ndarray:
-        return self._stack.scale.hu_of(self._stack.voxels.max((1, 2)))
+        return self.stack.scale.hu_of(self.stack.voxels.max((1, 2)))
 
     @cached_property
     def _top_hu(self) -> float:
         """The scan's highest value, without a few stray voxels."""
-        brightest = self._stack.hu(np.argsort(-self._peaks_hu)[: STRAY_VOXELS + 1])
+        brightest = self.stack.hu(np.argsort(-self._peaks_hu)[: STRAY_VOXELS + 1])
         return float(np.partition(brightest, -STRAY_VOXELS - 1, axis=None)[-STRAY_VOXELS - 1])
 
     @property
     def threshold_hu(self) -> float:
         """The given one, or `METAL_HU`, or just under the end of a shorter scale."""
-        if self._given_hu is not None:
-            return self._given_hu
+        if self.given_hu is not None:
+            return self.given_hu
         return round(self._top_hu - CEILING_MARGIN_HU) if LOWEST_CEILING_HU <= self._top_hu < METAL_HU else METAL_HU
 
     def mask(self, index: int) -> np.ndarray:
         """`[row, column]`, upright."""
-        if self._drawn is not None:
-            return self._drawn[index] != 0
-        if self._given_hu is not None:
-            return self._stack.hu([index])[0] >= self._given_hu
+        if self.drawn is not None:
+            return self.stack.upright(self.drawn)[index] != 0
+        if self.given_hu is not None:
+            return self.stack.hu([index])[0] >= self.given_hu
         return self._unpacked(self._found.get(index))
 
     def with_spurs(self, index: int) -> np.ndarray:
@@ -99,15 +101,15 @@ class MetalFinder:
         mask = self.mask(index)
         if not (self.automatic and mask.any()):
             return mask
-        labels, _ = ndimage.label(mask | (self._stack.hu([index])[0] >= self.threshold_hu), NEIGHBOURS)
+        labels, _ = ndimage.label(mask | (self.stack.hu([index])[0] >= self.threshold_hu), NEIGHBOURS)
         return np.isin(labels, labels[mask], kind="table")
 
     def slices(self, among: Iterable[int]) -> list[int]:
         """Those that hold metal."""
-        if self._drawn is not None:
-            return [index for index in among if self._drawn[index].any()]
-        if self._given_hu is not None:
-            return [index for index in among if self._peaks_hu[index] >= self._given_hu]
+        if self.drawn is not None:
+            return [index for index in among if self.mask(index).any()]
+        if self.given_hu is not None:
+            return [index for index in among if self._peaks_hu[index] >= self.given_hu]
         return [index for index in among if index in self._found]
 
     def anywhere(self, indices: Iterable[int]) -> np.ndarray:
@@ -116,13 +118,13 @@ class MetalFinder:
 
     def report(self, record: Record, slices: list[int]) -> None:
         """Record the threshold, and say why if `slices`, those with metal, is empty."""
-        if self._drawn is None:
+        if self.drawn is None:
             record.found["threshold_hu"] = self.threshold_hu
         if slices:
             return
         outcome = "." if record.settings.truncation else ", so the volume is unchanged."
-        chosen = self._stack.chosen(record.settings.slices)
-        if self._drawn is not None:
+        chosen = self.stack.chosen(record.settings.slices)
+        if self.drawn is not None:
             record.notes.append(f"No metal was found in the mask{outcome}")
         elif self._peaks_hu[chosen].max() < self.threshold_hu:
             record.notes.append(f"No metal was found at or above {self.threshold_hu:.0f} HU{outcome}")
@@ -135,10 +137,12 @@ class MetalFinder:
     @cached_property
     def _found(self) -> dict[int, np.ndarray]:
         """The masks of the slices that have any, as the flat indices of their pixels."""
-        found, doubtful = {}, {}
+        found = {}
+        doubtful = {}
         for index in np.flatnonzero(self._peaks_hu >= self.threshold_hu).tolist():
             metal, others = self._judged(index)
-            found[index], doubtful[index] = np.flatnonzero(metal), np.flatnonzero(others)
+            found[index] = np.flatnonzero(metal)
+            doubtful[index] = np.flatnonzero(others)
         unsure = [index for index, pixels in doubtful.items() if len(pixels)]
         for step in (1, -1):
             for index in unsure[::step]:
@@ -151,9 +155,12 @@ class MetalFinder:
 
     def _judged(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The bright parts of one slice that are metal by its own evidence, and the others."""
-        hu, grid = self._stack.hu([index])[0], self._stack.grid
-        pixel_mm, bright = min(grid.pixel_mm), hu >= self.threshold_hu
-        metal, others = np.zeros_like(bright), np.zeros_like(bright)
+        hu = self.stack.hu([index])[0]
+        grid = self.stack.grid
+        pixel_mm = min(grid.pixel_mm)
+        bright = hu >= self.threshold_hu
+        metal = np.zeros_like(bright)
+        others = np.zeros_like(bright)
         if not bright.any():
             return metal, others
         box = bounding_box(bright, _BOX_MARGIN)
@@ -192,13 +199,14 @@ class MetalFinder:
     def _with_ends(self, found: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         """New masks for the slices in which an implant ends, too faint for the threshold, and still casts streaks."""
         extended: dict[int, np.ndarray] = {}
-        positions_mm = self._stack.positions_mm
+        positions_mm = self.stack.positions_mm
         for last, step in ((index, step) for index in found for step in (1, -1) if index + step not in found):
-            index, beside = last + step, self._unpacked(found[last])
-            while 0 <= index < self._stack.count and index not in found:
-                hu = self._stack.hu([index])[0]
+            index = last + step
+            beside = self._unpacked(found[last])
+            while 0 <= index < self.stack.count and index not in found:
+                hu = self.stack.hu([index])[0]
                 ends = implant_ends(hu, self._unpacked(extended.get(index)), beside)
-                if not casts_streaks(hu, ends, self._stack.grid.pixel_mm):
+                if not casts_streaks(hu, ends, self.stack.grid.pixel_mm):
                     break
                 # The streaks come from all of the metal that the slice grazes, and not only from its brightest spot.
                 ends = ndimage.binary_propagation(ends, NEIGHBOURS, ends | beside)
@@ -209,7 +217,7 @@ class MetalFinder:
         return extended
 
     def _unpacked(self, pixels: np.ndarray | None) -> np.ndarray:
-        mask = np.zeros(self._stack.grid.shape, bool)
+        mask = np.zeros(self.stack.grid.shape, bool)
         if pixels is not None:
             mask.flat[pixels] = True
         return mask
@@ -219,7 +227,7 @@ def finder_in(hu: np.ndarray, grid: Grid, slice_mm: float, record: Record) -> Me
     """The finder for slices that LSR reconstructed itself, without their rim. Its threshold goes into the record."""
     stack = Stack(Volume.from_array(hu, (*grid.pixel_mm[::-1], slice_mm)), Settings(air=-1000, water=0))
     whole = Field(float(np.hypot(*grid.size_mm)), circular=False, source="image")
-    finder = MetalFinder(stack, record.settings.threshold_hu, field=whole)
+    finder = MetalFinder(stack, record.settings.threshold_hu, given_field=whole)
     record.found["threshold_hu"] = finder.threshold_hu
     return finder
 

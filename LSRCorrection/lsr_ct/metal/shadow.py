@@ -16,7 +16,7 @@ from ..tomo.projector import metal_trace
 from ..tomo.resampling import dilate
 from .baselines import PEDESTAL_MM
 
-_DENSEST_TISSUE = 1.3
+_DENSEST_TISSUE = 1.3  # relative to water: anything denser may be the thin metal that is sought
 _LEAST_EXCESS = 1.5  # how much more than its surroundings thin metal attenuates, relative to water
 
 
@@ -42,13 +42,17 @@ class Shadow:
     def __init__(
         self, panel: Panel, projector: ConeProjector, candidates: Tensor, backend: Backend, advance: Advance
     ) -> None:
-        self._panel, self._backend, self._advance = panel, backend, advance
-        grid, z_mm, slice_mm, rays = projector.grid, projector.z_mm, projector.slice_mm, projector.rays
+        self._panel = panel
+        self._backend = backend
+        self._advance = advance
+        grid = projector.grid
+        z_mm = projector.z_mm
+        rays = projector.rays
         self._pitch_mm = panel.cone.centre_row_mm, rays.centre_bin_mm
         anywhere = dilate(candidates.any(0)[None], 3)
         self._columns = dilate(metal_trace(anywhere.to(backend.device), backend.projector(grid, rays)), 2)[0]
         sides = np.array([-1, 1])
-        ends_mm = z_mm[candidates.flatten(1).any(1).numpy()][[0, -1]] + 4 * sides * slice_mm
+        ends_mm = z_mm[candidates.flatten(1).any(1).numpy()][[0, -1]] + 4 * sides * projector.slice_mm
         far = min(grid.distance_mm()[anywhere[0].numpy()].max() / rays.source_to_centre_mm, 0.9)
         heights_mm = np.outer(ends_mm, 1 / (1 + sides * far))
         self._rows = _around(panel.heights_mm, heights_mm)
@@ -66,15 +70,14 @@ class Shadow:
         """Interpolate across the trace: the rays, or their difference from those of `prior`, or the quotient."""
         project = None if prior is None else self._projector.projection(prior)
         for views in self._panel.blocks(self._panel.cone.rays):
-            (given, known), trace = self._read(views), self._backend.tensor(self.crossing[self._rows, views])
+            given, known = self._read(views)
+            trace = self._backend.tensor(self.crossing[self._rows, views])
             trusted = known & ~trace
-            expected = project(views, _bridged_columns(trace, known)) if project else torch.zeros_like(given)
+            expected = project(views, _interpolated_columns(trace, known)) if project else torch.zeros_like(given)
             if normalised:
                 expected = expected.clamp_(min=0) + PEDESTAL_MM
-                rays = (
-                    interpolate_shadow((given + PEDESTAL_MM) / expected, trusted, self._pitch_mm) * expected
-                    - PEDESTAL_MM
-                )
+                quotient = interpolate_shadow((given + PEDESTAL_MM) / expected, trusted, self._pitch_mm)
+                rays = quotient * expected - PEDESTAL_MM
             else:
                 rays = expected + interpolate_shadow(given - expected, trusted, self._pitch_mm)
             self._panel.replace(into, (self._rows, views), rays, trace & known)
@@ -87,15 +90,16 @@ class Shadow:
         if not doubtful.any():
             return doubtful
         rays = self._panel.cone.rays
-        through_solid, through_any = self._through(solid), self._through(solid | doubtful)
-        through_tissue, through_doubtful = (
-            self._projector.projection(images.clamp(max=_DENSEST_TISSUE)),
-            self._projector.projection(doubtful),
-        )
-        shadow, path = self._projector.back_projection(), self._projector.back_projection()
+        through_solid = self._through(solid)
+        through_any = self._through(solid | doubtful)
+        through_tissue = self._projector.projection(images.clamp(max=_DENSEST_TISSUE))
+        through_doubtful = self._projector.projection(doubtful)
+        shadow = self._projector.back_projection()
+        path = self._projector.back_projection()
         for views in list(self._panel.blocks(rays))[::3]:
-            (given, known), trace = self._read(views), self._crosses(through_any, views)
-            excess = given - through_tissue(views, _bridged_columns(trace, known))
+            given, known = self._read(views)
+            trace = self._crosses(through_any, views)
+            excess = given - through_tissue(views, _interpolated_columns(trace, known))
             excess -= interpolate_shadow(excess, known & ~trace, self._pitch_mm)
             beside = known & ~self._crosses(through_solid, views)
             shadow.add(excess * beside, views)
@@ -120,9 +124,10 @@ def _around(places: np.ndarray, wanted: np.ndarray) -> slice:
     return slice(max(first - 1, 0), last + 1)
 
 
-def _bridged_columns(trace: Tensor, known: Tensor) -> Tensor:
+def _interpolated_columns(trace: Tensor, known: Tensor) -> Tensor:
     """`[view, bin]`: the trace and the first trusted ray to either side of it, which may lie beyond dead pixels."""
-    columns, dead = trace.any(0), ~known.all(0)
+    columns = trace.any(0)
+    dead = ~known.all(0)
     while True:
         wider = functional.max_pool1d(columns[None].float(), 3, 1, 1)[0] > 0
         if not (wider & dead & ~columns).any():

@@ -13,7 +13,7 @@ REACH_MM = 50.0  # beyond the part's edge
 LEAST_PIXELS = 1500  # fewer could line up by chance; with coarse pixels, half of those within reach must do
 FAINTEST_SLOPE_HU = 4.0  # per pixel
 SOFT_TISSUE_HU = 400.0  # to either side of water
-TESTED_PARTS = 4
+TESTED_PARTS = 4  # of a slice, which bounds the time
 
 
 def largest_parts(mask: np.ndarray) -> list[np.ndarray]:
@@ -34,10 +34,12 @@ def streak_alignment(hu: np.ndarray, part: np.ndarray, pixel_mm: tuple[float, fl
     That is the mean of cos(2 a), with a the angle between an edge and the line to the part. Noise gives 0, and the
     layers of tissue around a bone give less.
     """
-    centre, pitch_mm = part.mean(0), np.array(pixel_mm)
+    centre = part.mean(0)
+    pitch_mm = np.array(pixel_mm)
     radius_mm = np.linalg.norm((part - centre) * pitch_mm, axis=1).max()
     reach = (radius_mm + REACH_MM) / pitch_mm
-    first, last = (centre - reach).clip(0).astype(int), (centre + reach).astype(int) + 1
+    first = (centre - reach).clip(0).astype(int)
+    last = (centre + reach).astype(int) + 1
     around = hu[first[0] : last[0], first[1] : last[1]]
     down, right = ((np.arange(around.shape[axis]) + first[axis] - centre[axis]) * pitch_mm[axis] for axis in (0, 1))
     offsets = right + 1j * down[:, None]

@@ -30,7 +30,8 @@ class Trace:
     """
 
     def __init__(self, projector: Projector, mask: Tensor) -> None:
-        self.projector, self.mask = projector, mask
+        self.projector = projector
+        self.mask = mask
         self.rays = metal_trace(mask, projector)
         self.gaps = Gaps(~self.rays)
 
