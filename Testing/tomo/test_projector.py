@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -149,3 +151,12 @@ def test_astra_refuses_oblong_pixels_but_not_rounded_ones():
     with pytest.raises(LsrError, match="square pixels"):
         make_projector(Grid((16, 16), (1.0, 1.2)), rays, "astra")
     assert make_projector(Grid((16, 16), (1.0, 1.00005)), rays, "astra").project(torch.ones(1, 16, 16)).max() > 15
+
+
+@pytest.mark.parametrize("name", ["parallel", "flat"])
+def test_a_projectors_tables_are_freed_without_the_garbage_collector(name):
+    projector = make_projector(GRID, SCANS[name])
+    projector.fbp(projector.project(torch.ones(1, *GRID.shape)))
+    alive = weakref.ref(projector.parallel)
+    del projector
+    assert alive() is None

@@ -60,13 +60,7 @@ class Projector(ABC):
 
 
 class SliceProjector(Projector):
-    """A projector of parallel rays or fans. It takes any number of slices, and all its verbs are differentiable.
-
-    Attributes:
-        parallel: A projector of parallel rays that see the same lines. It is the quicker one for repeated use.
-    """
-
-    parallel: ParallelProjector
+    """A projector of parallel rays or fans. It takes any number of slices, and all its verbs are differentiable."""
 
     def __init__(self, grid: Grid, rays: Rays, device: torch.device) -> None:
         self.grid = grid
@@ -79,6 +73,11 @@ class SliceProjector(Projector):
 
     def adjoint(self, sinograms: Tensor) -> Tensor:
         return _Linear.apply(sinograms, self._adjoint, self._project, self._block)
+
+    @property
+    @abstractmethod
+    def parallel(self) -> ParallelProjector:
+        """A projector of parallel rays that see the same lines. It is the quicker one for repeated use."""
 
     def to_parallel(self, sinograms: Tensor) -> Tensor:
         """The same data on the rays of `parallel`, with each line counted once."""
@@ -101,9 +100,9 @@ class ParallelProjector(SliceProjector):
     band_limited = False
     """Whether it reads pixels and bins as samples of a smooth function, and so blurs neither."""
 
-    def __init__(self, grid: Grid, rays: Rays, device: torch.device) -> None:
-        super().__init__(grid, rays, device)
-        self.parallel = self
+    @property
+    def parallel(self) -> ParallelProjector:
+        return self
 
     def back_project(self, sinograms: Tensor) -> Tensor:
         scale = self.rays.bin_mm / (self.grid.pixel_mm[0] * self.grid.pixel_mm[1])

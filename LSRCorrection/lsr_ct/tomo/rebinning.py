@@ -104,8 +104,12 @@ class RebinningProjector(SliceProjector):
         self, grid: Grid, rays: Rays, device: torch.device, parallel: Callable[..., ParallelProjector]
     ) -> None:
         super().__init__(grid, rays, device)
-        self.parallel = parallel(grid, parallel_equivalent(rays, grid), device)
+        self._parallel = parallel(grid, parallel_equivalent(rays, grid), device)
         self._tables = _Tables(rays, self.parallel.rays, device)
+
+    @property
+    def parallel(self) -> ParallelProjector:
+        return self._parallel
 
     def _project(self, images: Tensor) -> Tensor:
         return self.from_parallel(self.parallel.project(images))
