@@ -62,6 +62,17 @@ def slices_at_once(device: torch.device, pixels: int) -> int:
     return max(most * SLICE_PIXELS // max(pixels, SLICE_PIXELS), 1)
 
 
+def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
+    """For training: convolutions in bfloat16, on hardware that has it. Its range needs no scaling of gradients."""
+    import torch
+
+    if device.type == "cuda":
+        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        has_bfloat16 = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16", False)  # older ones cannot say
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and has_bfloat16)
+
+
 def retrying(correct: Callable[Arguments, Result], settings: Settings) -> Callable[Arguments, Result]:
     """`correct`, begun again if the card fails: first a slice at a time and then, on the device `auto`, on the CPU."""
     attempts: dict[Attempt, str | None] = {"batched": None}

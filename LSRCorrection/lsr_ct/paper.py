@@ -26,14 +26,14 @@ from .metal.trace import Trace, virtual_rays
 from .prior.prior import Prior
 from .record import Progress, Record, Result, SliceRecord, silent
 from .settings import Settings
-from .tomo.backends import make_projector
+from .tomo.backends import Backend
 from .tomo.completion import Completion
 from .tomo.geometry import Grid, Rays, ScanGeometry, output_grid
 from .tomo.inpainting import interpolate_gaps
 from .tomo.measurement import Measurement
-from .tomo.projector import Projector, metal_trace
+from .tomo.projector import metal_trace
 from .tomo.resampling import Resampler
-from .tomo.units import attenuation, hounsfield, percent
+from .tomo.units import hounsfield, percent
 from .volume.stack import Stack
 from .volume.volume import Volume
 
@@ -79,11 +79,11 @@ class Inpainter:
         width_mm: What the decoder's image must cover. It is enlarged only if it is too small for that.
     """
 
-    def __init__(self, record: Record, rays: Rays, width_mm: float, device: torch.device) -> None:
+    def __init__(self, record: Record, rays: Rays, width_mm: float, backend: Backend) -> None:
         self._record = record
-        self._prior = Prior(record.settings.model, device)
+        self._prior = Prior(record.settings.model, backend.device)
         canvas = self._prior.canvas(max(1.0, width_mm / self._prior.canvas().size_mm[0]))
-        self._projector = make_projector(canvas, rays, record.settings.projector, device)
+        self._projector = backend.projector(canvas, rays)
         self._previous: dict[int, Tensor] = {}
         record.model_sha256 = self._prior.sha256
 
@@ -128,14 +128,14 @@ def correct_sinogram(
     """
     began = time.perf_counter()
     grid = output_grid(size, settings.fov_mm)
-    device = choose_device(settings.device)
-    record = Record(settings=settings, device=device.type)
+    backend = Backend(choose_device(settings.device), settings.projector)
+    record = Record(settings=settings, device=backend.device.type)
     scan = Measurement(sinogram, measured, geometry)
     full = Completion(geometry.rays, FIELD_RADIUS_MM * scan.truncated, WIDEST_VIEW_STEP)
-    projector = make_projector(grid, full.rays, settings.projector, device)
-    inpainter = Inpainter(record, full.rays, 2 * scan.radius_mm, device)
-    metal = _MetalInSinogram(scan, record, grid, device) if settings.metal else None
-    reconstructed = torch.tensor(grid.distance_mm() < abs(full.rays.distances_mm).max(), device=device)
+    projector = backend.projector(grid, full.rays)
+    inpainter = Inpainter(record, full.rays, 2 * scan.radius_mm, backend)
+    metal = _MetalInSinogram(scan, record, grid, backend) if settings.metal else None
+    reconstructed = backend.tensor(grid.distance_mm() < abs(full.rays.distances_mm).max())
 
     voxels = np.empty((len(scan), size, size), np.float32)
     generated = np.zeros(voxels.shape, np.uint8)
@@ -143,7 +143,7 @@ def correct_sinogram(
     completed = np.array(scan.values, np.float32) if keep_sinogram else None
     for index in range(len(scan)):
         progress(index, len(scan))
-        given, mask = scan.read([index], device)
+        given, mask = scan.read([index], backend.device)
         task = "truncation" if scan.truncated else "missing-rays"
         implant = torch.zeros_like(reconstructed)
         if metal and index in metal.slices:
@@ -186,15 +186,15 @@ class _MetalInSinogram:
         slices: Those that hold metal.
     """
 
-    def __init__(self, scan: Measurement, record: Record, output: Grid, device: torch.device) -> None:
+    def __init__(self, scan: Measurement, record: Record, output: Grid, backend: Backend) -> None:
         grid = Grid.square(IMAGE_PIXELS, 2 * max(FIELD_RADIUS_MM, scan.radius_mm) / IMAGE_PIXELS)
-        self._projector: Projector = make_projector(grid, scan.geometry.rays, record.settings.projector, device)
-        self._to_output = Resampler(grid, output, device)
+        self._projector = backend.projector(grid, scan.geometry.rays)
+        self._to_output = Resampler(grid, output, backend.device)
         # A truncated scan's rim is bright, and is no metal.
         within = grid.distance_mm() < scan.radius_mm - RIM_PIXELS * grid.pixel_mm[0] * scan.truncated
         hu = np.empty((len(scan), *grid.shape), np.int16)
         for index in range(len(scan)):
-            image = self._projector.fbp(interpolate_gaps(*scan.read([index], device)), record.settings.filter)
+            image = self._projector.fbp(interpolate_gaps(*scan.read([index], backend.device)), record.settings.filter)
             hu[index] = np.where(within, hounsfield(image)[0].cpu().numpy().round().clip(-32768, 32767), -1000)
         self._finder = finder_in(hu, grid, scan.geometry.slice_mm, record)
         self.slices = self._finder.slices(range(len(scan)))
@@ -210,24 +210,25 @@ def correct_metal(stack: Stack, finder: MetalFinder, indices: list[int], record:
 
     Eq. 4 is taken as f + FBP(p - q), since FBP(q) is f. The metal and the padding keep their values.
     """
-    device = choose_device(record.settings.device)
-    record.device = device.type
-    projector = make_projector(stack.grid, virtual_rays(stack.grid), record.settings.projector, device)
-    inpainter = Inpainter(record, projector.rays, max(stack.grid.size_mm), device)
+    backend = Backend(choose_device(record.settings.device), record.settings.projector)
+    record.device = backend.device.type
+    projector = backend.projector(stack.grid, virtual_rays(stack.grid))
+    inpainter = Inpainter(record, projector.rays, max(stack.grid.size_mm), backend)
     corrected, generated, implants = (stack.blank(dtype) for dtype in (stack.voxels.dtype, np.uint8, np.uint8))
     corrected.voxels[:] = stack.volume.voxels
     for done, index in enumerate(indices):
         progress(done, len(indices))
-        image = torch.tensor(attenuation(stack.hu([index])), device=device)
-        metal = np.ascontiguousarray(finder.mask(index))
-        trace = Trace(projector, torch.tensor(metal[None], device=device))
+        scan_hu = stack.hu([index])
+        image = backend.images(scan_hu)
+        metal = finder.mask(index)
+        trace = Trace(projector, backend.tensor(metal[None]))
         q = projector.project(image)
         p = inpainter.inpaint(index, "metal", q, ~trace.rays)
         image = image + trace.reconstruct(p - q)  # Eq. 4
 
         stored = stack.voxels[index]
         kept = metal | stack.scale.is_padding(stored)
-        hu = hounsfield(image)[0].cpu().numpy().clip(min(stack.hu([index]).min(), -1000), stack.hu([index]).max())
+        hu = hounsfield(image)[0].cpu().numpy().clip(min(scan_hu.min(), -1000), scan_hu.max())
         stack.upright(corrected.voxels)[index] = np.where(kept, stored, stack.scale.from_hu(hu))
         stack.upright(generated.voxels)[index] = percent(trace.lost().clamp(max=MOST_REPLACED))[0] * ~kept
         stack.upright(implants.voxels)[index] = metal

@@ -13,9 +13,10 @@ from lsr_ct.metal.refiner import Refiner, save_refiner
 from lsr_ct.pipelines.batching import load_prior, open_backend, with_refiner
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Architecture, Network
-from lsr_ct.simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol, metal_share
+from lsr_ct.simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol
 from lsr_ct.simulation.exposure import Exposure
 from lsr_ct.simulation.hardware import Part, rod
+from lsr_ct.simulation.implants import metal_share
 from lsr_ct.simulation.phantom import SPINE_MM, VERTEBRA_MM, torso
 from lsr_ct.truncation.field import Field
 from lsr_ct.truncation.rim import FieldEdge

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lsr_ct.cli.main import main
 from lsr_ct.metal.refiner import Estimates, Refiner, load_refiner
-from lsr_ct.simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol, chords, metal_share
+from lsr_ct.simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol
 from lsr_ct.simulation.exposure import Exposure
 from lsr_ct.simulation.hardware import USUAL_IMPLANTS, Part, Surgeon, rod
+from lsr_ct.simulation.implants import chords, metal_share
 from lsr_ct.simulation.phantom import torso
 from lsr_ct.tomo.geometry import Grid
 from lsr_ct.training.refiner.losses import Batch, losses

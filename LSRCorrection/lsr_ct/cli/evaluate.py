@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ..errors import LsrError
 from ..evaluation.plan import EXPERIMENTS, METHODS, STUDIES, Plan
 from ..settings import CHOICES, Settings
 from .options import add_command, add_force_option, progress_bar
@@ -22,12 +23,13 @@ def register(subparsers: argparse._SubParsersAction) -> None:
         ("experiments", (*EXPERIMENTS, *STUDIES), "the last two are pictures of the prior"),
     ):
         text = f"any of {', '.join(choices)} (default: all; {remark})"
-        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices, metavar="NAME", help=text)
+        parser.add_argument(f"--{name}", nargs="+", choices=choices, metavar="NAME", help=text)
     parser.add_argument("--slices", type=int, default=Plan.slices, metavar="N", help="how many (default: %(default)s)")
     parser.add_argument(
         "--size", type=int, default=Plan.size, metavar="PIXELS", help="over 500 mm (default: %(default)s)"
     )
     parser.add_argument("--model", metavar="FILE", help="a model file to use in place of the bundled one")
+    parser.add_argument("--unet", metavar="FILE", help="add this model from `lsr train --preset sinogram-unet`")
     parser.add_argument("--steps", type=int, metavar="N", help="the most search steps for a slice, for a quick try")
     parser.add_argument(
         "--seed", type=int, default=0, metavar="N", help="of the choice of scans, the damage and the search"
@@ -42,11 +44,14 @@ def run(arguments: argparse.Namespace) -> None:
     from ..evaluation.report import FILES, write_report
     from ..io.outputs import check_outputs
 
+    if "sinogram-unet" in (arguments.methods or ()) and not arguments.unet:
+        raise LsrError("No sinogram U-Net is bundled. Give --unet a file from `lsr train --preset sinogram-unet`.")
     plan = Plan(
-        experiments=tuple(arguments.experiments),
-        methods=tuple(arguments.methods),
+        experiments=tuple(arguments.experiments or Plan.experiments),
+        methods=tuple(arguments.methods or Plan.methods),
         slices=arguments.slices,
         size=arguments.size,
+        unet=arguments.unet,
         settings=Settings(model=arguments.model, steps=arguments.steps, seed=arguments.seed, device=arguments.device),
     )
     check_outputs([arguments.output / name for name in FILES], force=arguments.force)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ..simulation.implants import Implant
-    from ..simulation.pose import Pose
+    from ..simulation.scanner import Pose
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -75,8 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ..io.outputs import check_outputs
     from ..io.read import read_volume
     from ..simulation.implants import place_implants
-    from ..simulation.pose import place
-    from ..simulation.scanner import Damage
+    from ..simulation.scanner import Damage, place
     from ..simulation.simulate import FILES, Simulation, simulate
     from ..volume.stack import Stack
 
@@ -110,7 +109,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _pose(arguments: argparse.Namespace, random: np.random.Generator) -> Pose:
-    from ..simulation.pose import Pose, random_scale, random_shift
+    from ..simulation.scanner import Pose, random_scale, random_shift
 
     shift = [0.0, 0.0] if arguments.shift is None else arguments.shift or random_shift(random)
     if len(shift) != 2:

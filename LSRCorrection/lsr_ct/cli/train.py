@@ -31,8 +31,9 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--from", dest="start", type=Path, metavar="MODEL", help="fine-tune this file, or `bundled`")
     parser.add_argument(
         "--preset",
-        choices=("bundled", "paper", "tiny", "refiner", "skin"),
-        help="what to train: the bundled prior (default), the paper's, a toy, the metal refiner or the skin network",
+        choices=("bundled", "paper", "tiny", "refiner", "skin", "sinogram-unet"),
+        help="what to train: the bundled prior (default), the paper's, a toy, the metal refiner, the skin network, "
+        "or the paper's rival for `lsr evaluate`",
     )
     group = parser.add_argument_group("changes to the preset")
     group.add_argument("--steps", type=int, metavar="N", help="length of the whole run; the schedule is fitted to it")
@@ -61,20 +62,22 @@ def run(arguments: argparse.Namespace) -> None:
     from ..device import choose_device
     from ..io.outputs import check_outputs
     from ..prior.model_file import BUNDLED
-    from ..training.team import join_team
-    from ..training.trainer import Run, train
+    from ..training.optimiser import process_group
+    from ..training.trainer import TrainingJob, train
 
     if arguments.output.suffix != ".safetensors":
         raise LsrError(f"The model's name, {arguments.output}, does not end in .safetensors. Add that ending.")
     if arguments.preset == "refiner":
         return _train_refiner(arguments)
     if arguments.examples is not None:
-        raise LsrError("A prior's examples are simulated anew at each step. Leave --examples out.")
+        raise LsrError("This preset's examples are simulated anew at each step. Leave --examples out.")
     if arguments.preset == "skin":
         return _train_skin(arguments)
+    if arguments.preset == "sinogram-unet" and arguments.metal_physics:
+        raise LsrError("The sinogram U-Net sees no metal. Leave --metal-physics out.")
     start = BUNDLED if arguments.start == Path("bundled") else arguments.start
     check_outputs([arguments.output], [BUNDLED, *([start] if start else [])], arguments.force)
-    job = Run(
+    job = TrainingJob(
         scans=arguments.folder,
         model=arguments.output,
         recipe=_recipe(arguments, start),
@@ -83,8 +86,8 @@ def run(arguments: argparse.Namespace) -> None:
         checkpoint_seconds=arguments.checkpoint_every,
         compiled=arguments.compile,
     )
-    with join_team(choose_device(arguments.device)) as team:
-        train(job, team, tqdm.write, progress_bar)
+    with process_group(choose_device(arguments.device)) as process:
+        train(job, process, tqdm.write, progress_bar)
 
 
 def _train_refiner(arguments: argparse.Namespace) -> None:

@@ -13,6 +13,7 @@ METHODS = {
     "uncorrected": "Uncorrected",
     "water-cylinder": "Water cylinder",
     "adt": "ADT",
+    "sinogram-unet": "Sinogram U-Net",
     "linear": "Linear interpolation",
     "nmar": "NMAR",
     "lsr-paper": "LSR as published",
@@ -38,7 +39,8 @@ class Experiment:
     def takes(self, method: str) -> bool:
         if self.fom_radius_mm and self.from_volume:  # The other methods continue measured rays, and a volume has none.
             return method in ("uncorrected", "lsr")
-        return method in ("uncorrected", "lsr-paper", *(TRUNCATION_METHODS if self.fom_radius_mm else METAL_METHODS))
+        own = ("sinogram-unet", *TRUNCATION_METHODS) if self.fom_radius_mm else METAL_METHODS
+        return method in ("uncorrected", "lsr-paper", *own)
 
 
 EXPERIMENTS = {
@@ -63,6 +65,7 @@ class Plan:
         slices: The most slices to take from the folder.
         size: Pixels across the 500 mm field. Views and bins scale with it, from the paper's at 512.
         settings: The model, device, projector, steps and seed that every method gets.
+        unet: A file from `lsr train --preset sinogram-unet`. Without one, that method is left out.
     """
 
     experiments: tuple[str, ...] = (*EXPERIMENTS, *STUDIES)
@@ -70,6 +73,7 @@ class Plan:
     slices: int = 12
     size: int = 512
     settings: Settings = dataclasses.field(default_factory=Settings)
+    unet: str | None = None
 
     def __post_init__(self) -> None:
         if unknown := {*self.experiments} - {*EXPERIMENTS, *STUDIES} or {*self.methods} - {*METHODS}:
@@ -83,7 +87,8 @@ class Plan:
     def trials(self) -> dict[str, list[str]]:
         """For each chosen experiment, the chosen methods that apply to it."""
         chosen = {name: experiment for name, experiment in EXPERIMENTS.items() if name in self.experiments}
-        trials = {name: [m for m in METHODS if m in self.methods and e.takes(m)] for name, e in chosen.items()}
+        methods = [name for name in METHODS if name in self.methods and (self.unet or name != "sinogram-unet")]
+        trials = {name: list(filter(experiment.takes, methods)) for name, experiment in chosen.items()}
         return {name: methods for name, methods in trials.items() if methods}
 
     def settings_for(self, method: str) -> Settings:

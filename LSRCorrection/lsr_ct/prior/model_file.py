@@ -1,6 +1,5 @@
 """Model files: safetensors, with the architecture and the format's version in the metadata. Nothing is unpickled."""
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
@@ -16,18 +15,24 @@ from ..io.outputs import atomic_path
 from .network import Architecture, Network
 
 BUNDLED = Path(__file__).with_name("body.safetensors")
-FORMAT = "lsr-ct-model"
 MODEL_VERSION = 1
 
 Built = TypeVar("Built", bound=nn.Module)
 
 
 def save_model(network: Network, path: str | Path, training: Mapping[str, object] | None = None) -> None:
-    """Write the weights in half precision. `training` is stored with them, to say how they were made."""
+    """Write a prior. `training` is stored with the weights, to say how they were made."""
+    save_network(network, path, "model", MODEL_VERSION, training)
+
+
+def save_network(
+    network: nn.Module, path: str | Path, kind: str, version: int, training: Mapping[str, object] | None
+) -> None:
+    """Write a network whose `architecture` is a dataclass."""
     metadata = {
-        "format": FORMAT,
-        "version": str(MODEL_VERSION),
-        "architecture": json.dumps(dataclasses.asdict(network.architecture)),
+        "format": f"lsr-ct-{kind}",
+        "version": str(version),
+        "architecture": json.dumps(vars(network.architecture)),
         "training": json.dumps(training or {}),
     }
     save_weights(network, path, metadata)
@@ -44,13 +49,15 @@ def save_weights(network: nn.Module, path: str | Path, metadata: dict[str, str])
 
 def load_model(path: str | Path | None = None) -> tuple[Network, str]:
     """The network in a file, or the bundled one, and the file's SHA-256."""
+    return load_weights(
+        Path(path or BUNDLED), "model", MODEL_VERSION, lambda found: Network(Architecture(**architecture_in(found)))
+    )
 
-    def build(metadata: Mapping[str, str]) -> Network:
-        stated = json.loads(metadata["architecture"])
-        fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stated.items()}
-        return Network(Architecture(**fields))
 
-    return load_weights(Path(path or BUNDLED), "model", MODEL_VERSION, build)
+def architecture_in(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The fields of the architecture that `save_network` stored."""
+    stated = json.loads(metadata["architecture"])
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in stated.items()}
 
 
 def load_weights(path: Path, kind: str, version: int, build: Callable[[Mapping[str, str]], Built]) -> tuple[Built, str]:

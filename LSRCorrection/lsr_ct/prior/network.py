@@ -26,6 +26,7 @@ class Architecture:
         decoder_widths: Channels at each level, and last at half the canvas's resolution. Likewise `encoder_widths`.
         decoder_blocks: Residual blocks at each level. Likewise `encoder_blocks`.
         norm_groups: Groups of the normalisation that opens each residual block; 0 for none.
+        widen_in_blocks: The residual blocks change the number of channels. If not, the changes of resolution do.
         reads_damage: The encoder was taught on damaged slices. If not, it takes every slice for a clean one.
     """
 
@@ -37,6 +38,7 @@ class Architecture:
     encoder_widths: tuple[int, ...] = (192, 160, 96, 64, 32)
     encoder_blocks: tuple[int, ...] = (3, 2, 2, 2)
     norm_groups: int = 0
+    widen_in_blocks: bool = False
     reads_damage: bool = True
 
     def __post_init__(self) -> None:
@@ -62,21 +64,28 @@ def convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> 
 
 
 class Residual(nn.Module):
-    """Two convolutions beside a shortcut. It starts as the identity plus a bias."""
+    """x + conv(silu(conv(silu(norm(x))))), where x passes a 1 x 1 convolution if the number of channels changes.
 
-    def __init__(self, width: int, groups: int) -> None:
+    The last convolution starts at zero, so that a deep stack starts near the identity.
+    """
+
+    def __init__(self, inputs: int, groups: int = 0, outputs: int | None = None) -> None:
         super().__init__()
-        self.norm = nn.GroupNorm(groups, width) if groups else nn.Identity()
-        self.first = convolution(width, width)
-        self.second = convolution(width, width)
+        outputs = outputs or inputs
+        self.norm = nn.GroupNorm(groups, inputs) if groups else nn.Identity()
+        self.first = convolution(inputs, outputs)
+        self.second = convolution(outputs, outputs)
+        self.shortcut = nn.Identity() if inputs == outputs else convolution(inputs, outputs, kernel=1)
         nn.init.zeros_(self.second.weight)
 
     def forward(self, features: Tensor) -> Tensor:
-        return features + self.second(functional.silu(self.first(functional.silu(self.norm(features)))))
+        return self.shortcut(features) + self.second(functional.silu(self.first(functional.silu(self.norm(features)))))
 
 
-def residuals(width: int, count: int, groups: int) -> nn.Sequential:
-    return nn.Sequential(*(Residual(width, groups) for _ in range(count)))
+def residuals(inputs: int, count: int, groups: int, outputs: int | None = None) -> nn.Sequential:
+    """A stack of blocks, of which the first changes the number of channels."""
+    outputs = outputs or inputs
+    return nn.Sequential(*(Residual(outputs if place else inputs, groups, outputs) for place in range(count)))
 
 
 def doubling(inputs: int, outputs: int) -> nn.Sequential:
@@ -91,8 +100,9 @@ class Decoder(nn.Module):
         widths, side, groups = architecture.decoder_widths, architecture.coarsest, architecture.norm_groups
         self.constant = nn.Parameter(0.1 * torch.randn(1, widths[0], side, side))
         self.injections = nn.ModuleList(convolution(c, widths[i]) for i, c in enumerate(architecture.latent_channels))
+        between = widths[1:] if architecture.widen_in_blocks else widths  # channels after a level's blocks
         self.stages = nn.ModuleList(
-            nn.Sequential(residuals(widths[i], count, groups), doubling(widths[i], widths[i + 1]))
+            nn.Sequential(residuals(widths[i], count, groups, between[i]), doubling(between[i], widths[i + 1]))
             for i, count in enumerate(architecture.decoder_blocks)
         )
         self.to_image = nn.Sequential(Residual(widths[-1], groups), convolution(widths[-1], 4), nn.PixelShuffle(2))
@@ -126,8 +136,11 @@ class Encoder(nn.Module):
         self.stem = nn.Sequential(
             nn.PixelUnshuffle(2), convolution(4 * planes, widths[-1]), Residual(widths[-1], groups)
         )
+        between = widths[1:] if architecture.widen_in_blocks else widths  # channels before a level's blocks
         self.descents = nn.ModuleList(
-            nn.Sequential(convolution(widths[i + 1], widths[i], stride=2), residuals(widths[i], count, groups))
+            nn.Sequential(
+                convolution(widths[i + 1], between[i], stride=2), residuals(between[i], count, groups, widths[i])
+            )
             for i, count in enumerate(architecture.encoder_blocks)
         )
         self.position = nn.Parameter(torch.zeros(1, widths[0], side, side))

@@ -27,22 +27,25 @@ class Part:
     """One piece of an implant, cut by the slice.
 
     Attributes:
-        outline: The corners of a polygon.
+        outline: The corners of a polygon, `[corner]`; or `[slice, corner]` for a batch of slices.
         material: A key of `ATTENUATION_PER_MM`.
         density: The share of the slice's thickness that it fills. A negative one cuts a hole.
+            For a batch, `[slice, 1, 1]`.
     """
 
     outline: np.ndarray
     material: str
-    density: float = 1.0
+    density: float | np.ndarray = 1.0
 
 
-def rod(points: np.ndarray | list[complex], width_mm: float) -> np.ndarray:
-    """The outline of a line through two or more points, with round ends."""
+def rod(points: np.ndarray | list[complex], width_mm: float | np.ndarray) -> np.ndarray:
+    """The outline of a line through two or more points `[..., point]`, with round ends."""
     line = np.asarray(points)
-    heading = np.exp(1j * np.angle(np.gradient(line)))
-    side, cap = 0.5j * width_mm * heading, np.exp(1j * np.pi * np.arange(1, 10) / 10)
-    return np.concatenate([line - side, line[-1] - side[-1] * cap, (line + side)[::-1], line[0] + side[0] * cap])
+    side = 0.5j * width_mm * np.exp(1j * np.angle(np.gradient(line, axis=-1)))
+    cap = np.exp(1j * np.pi * np.arange(1, 10) / 10)
+    last_cap = line[..., -1:] - side[..., -1:] * cap
+    first_cap = line[..., :1] + side[..., :1] * cap
+    return np.concatenate([line - side, last_cap, (line + side)[..., ::-1], first_cap], -1)
 
 
 def arc(centre: complex, radius_mm: float, middle: float, span: float) -> np.ndarray:

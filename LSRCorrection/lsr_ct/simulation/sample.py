@@ -11,6 +11,7 @@ import torch
 
 from ..tomo.backends import make_projector
 from ..tomo.geometry import Grid
+from ..tomo.units import attenuation
 from ..volume.volume import Volume
 from .implants import Implant
 from .phantom import SPINE_MM, VERTEBRA_MM, torso
@@ -19,6 +20,7 @@ from .scanner import STORED_HU, Damage, Scanner, scanner_rays
 FIELD_MM = 420.0
 FOM_RADIUS_MM = 135.0
 SLICE_MM = 2.5
+NOISE_HU = 14.0  # as in a routine abdomen
 SCREWED_VERTEBRA_MM = 3 * VERTEBRA_MM  # between the kidneys, beside the liver
 SCREWS = tuple(Implant((side * 8, SPINE_MM - 6), (side * 18, SPINE_MM + 36), 6, "titanium") for side in (-1, 1))
 SCREW_SLAB_MM = 4.0  # slices within this of the vertebra's pedicles cut the screws
@@ -61,10 +63,11 @@ def sample_with_truth(
     radius = FOM_RADIUS_MM if truncation else None
     plain = Scanner(projector, Damage(fom_radius_mm=radius))
     screwed = Scanner(projector, Damage(fom_radius_mm=radius, implants=SCREWS)) if metal else plain
-    random, scans, truths, metals = np.random.default_rng(seed), [], [], []
+    random = np.random.default_rng(seed)
+    scans, truths, metals = [], [], []
     for offset in (np.arange(slices) - (slices - 1) / 2) * SLICE_MM:
         scanner = screwed if abs(offset) <= SCREW_SLAB_MM else plain
-        image = torso(grid, [SCREWED_VERTEBRA_MM + offset], seed=seed, noise_hu=14) / 1000 + 1
+        image = attenuation(torso(grid, [SCREWED_VERTEBRA_MM + offset], seed=seed, noise_hu=NOISE_HU))
         scan = scanner.scan(torch.from_numpy(image), random)
         scans.append(scanner.finished(scan))
         truths.append(np.rint(scanner.truth(scan)).astype(np.int16))

@@ -17,21 +17,20 @@ from ..io.sinograms import write_geometry
 from ..io.write import write_volume
 from ..record import VERSION, Progress, silent
 from ..tomo.backends import make_projector
-from ..tomo.geometry import Grid, ScanGeometry
+from ..tomo.geometry import Beam, Grid, ScanGeometry
 from ..volume.stack import Stack
 from ..volume.volume import Volume
 from .materials import MU_WATER_PER_MM
-from .pose import Pose, place
-from .scanner import Damage, Scanner, scanner_rays
+from .scanner import FIELD_MM, Damage, Pose, Scanner, as_line_integrals, place, scanner_rays
 
 SIMULATION_VERSION = 1
 FILES = ("damaged.nrrd", "truth.nrrd", "metal.nrrd", "sinogram.npy", "measured.npy", "geometry.json", "simulation.json")
-AT_ONCE = 8
+AT_ONCE = 8  # slices, which bounds the memory
 
 
 @dataclass(frozen=True, kw_only=True)
 class Simulation:
-    """A scanner, the patient's pose in it, and the damage. The defaults are the paper's grid and rays.
+    """A scanner, the patient's pose in it, and the damage. The defaults have the paper's counts.
 
     Attributes:
         size: Pixels along each side of the reconstruction.
@@ -41,11 +40,11 @@ class Simulation:
 
     damage: Damage = field(default_factory=Damage)
     pose: Pose = field(default_factory=Pose)
-    beam: str = "parallel"
+    beam: Beam = "parallel"
     views: int = 720
     bins: int = 500
     size: int = 512
-    fov_mm: float = 500.0
+    fov_mm: float = FIELD_MM
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -55,10 +54,6 @@ class Simulation:
     @property
     def grid(self) -> Grid:
         return Grid.square(self.size, self.fov_mm / self.size)
-
-    def scanner(self, device: torch.device) -> Scanner:
-        rays = scanner_rays(self.beam, self.views, self.bins, self.fov_mm)
-        return Scanner(make_projector(self.grid, rays, device=device), self.damage)
 
 
 def simulate(
@@ -70,8 +65,10 @@ def simulate(
     progress: Progress = silent,
 ) -> None:
     """Write `FILES`. The volumes lie where `lsr sinogram` puts its result, and not where the input did."""
-    scanner, random = simulation.scanner(device), np.random.default_rng(simulation.seed)
-    rays, grid = scanner.projector.rays, simulation.grid
+    grid = simulation.grid
+    rays = scanner_rays(simulation.beam, simulation.views, simulation.bins, simulation.fov_mm)
+    scanner = Scanner(make_projector(grid, rays, device=device), simulation.damage)
+    random = np.random.default_rng(simulation.seed)
     gaps = abs(np.diff(stack.positions_mm))
     slice_mm = float(np.median(gaps)) if len(gaps) else float(stack.volume.spacing[2 - stack.axis])
     damaged, truth = np.empty((2, len(indices), *grid.shape), np.int16)
@@ -81,8 +78,9 @@ def simulate(
         for start in range(0, len(indices), AT_ONCE):
             few = slice(start, start + AT_ONCE)
             scan = scanner.scan(place(stack.hu(indices[few]), stack.grid, grid, simulation.pose, stack.roll), random)
-            sinogram[few] = (scan.sinogram * MU_WATER_PER_MM).cpu().numpy()
-            damaged[few], truth[few] = scanner.finished(scan), np.rint(scanner.truth(scan)).clip(-32768, 32767)
+            sinogram[few] = as_line_integrals(scan.sinogram)
+            damaged[few] = scanner.finished(scan)
+            truth[few] = np.rint(scanner.truth(scan)).clip(-32768, 32767)
             metal[few] = (scan.metal > 0.5).cpu().numpy()
             progress(start + len(scan.sinogram), len(indices))
         measured = np.broadcast_to(scan.measured[0].cpu().numpy(), sinogram.shape)

@@ -30,20 +30,27 @@ def save_checkpoint(
 
 def check_checkpoint(path: Path, run: Mapping[str, Any]) -> tuple[int, list[dict[str, float]]]:
     """The steps done and their history, if the checkpoint belongs to this run."""
+    begun, step, history = read_checkpoint(path)
+    if changed := [key for key, value in json.loads(json.dumps(run)).items() if begun.get(key) != value]:
+        raise LsrError(
+            f"The checkpoint {path} is of a run that differs in: {', '.join(changed)}. "
+            f"Repeat that run's command to resume it, or {RESTART}."
+        )
+    return step, history
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Any], int, list[dict[str, float]]]:
+    """The run, the step and the history that `save_checkpoint` was given."""
     try:
         with safe_open(path, "pt") as file:
             stored = json.loads(file.metadata()["lsr"])
         if stored["version"] > CHECKPOINT_VERSION:
             raise LsrError(f"The checkpoint {path} was written by a newer release. Update LSR, or {RESTART}.")
-        changed = [key for key, value in json.loads(json.dumps(run)).items() if stored["run"][key] != value]
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        if "norm_groups" in (architecture := stored["run"].get("architecture", {})):
+            architecture.setdefault("widen_in_blocks", False)  # Release 0.1.0 had no other blocks.
+        return stored["run"], stored["step"], stored["history"]
+    except (OSError, SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise LsrError(f"The checkpoint {path} is damaged. Restore it from a copy, or {RESTART}.") from error
-    if changed:
-        raise LsrError(
-            f"The checkpoint {path} is of a run that differs in: {', '.join(changed)}. "
-            f"Repeat that run's command to resume it, or {RESTART}."
-        )
-    return stored["step"], stored["history"]
 
 
 def restore_checkpoint(path: Path, state: Mapping[str, Tensor]) -> None:

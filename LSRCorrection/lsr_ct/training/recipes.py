@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from ..errors import LsrError
 from ..prior.network import Architecture
+from ..tomo.geometry import Grid
+from ..truncation.sinogram_unet import UNetArchitecture
 
 FINE_TUNING_STEPS = 5000
 FINE_TUNING_RATE = 0.25  # of the preset's
@@ -32,12 +35,12 @@ class Recipe:
         held_out: The share of the patients that is kept for validation.
     """
 
-    architecture: Architecture = dataclasses.field(default_factory=Architecture)
+    architecture: Architecture | UNetArchitecture = dataclasses.field(default_factory=Architecture)
     steps: int | None = 77_728
     epochs: int = 100
     batch: int = 48
     rate: float = 6e-4
-    schedule: str = "trapezoid"
+    schedule: Literal["trapezoid", "stairs"] = "trapezoid"
     betas: tuple[float, float] = (0.9, 0.99)
     weight_decay: float = 0.05
     clip: float = 0.3
@@ -45,7 +48,7 @@ class Recipe:
     kl_weight: float = 0.02
     offset_weight: float = 1.0
     augment: bool = True
-    metal_physics: str = "curves"
+    metal_physics: Literal["curves", "spectrum"] = "curves"
     held_out: float = 0.1
     seed: int = 0
 
@@ -57,6 +60,11 @@ class Recipe:
             raise LsrError(f"The held-out share is {self.held_out:g}. Give a share from 0 to below 1, such as 0.1.")
         if self.seed < 0:
             raise LsrError(f"The seed is {self.seed}. Give 0 or more.")
+
+    @property
+    def canvas(self) -> Grid:
+        """The pixels to which the training slices are resampled."""
+        return Grid.square(self.architecture.size, self.architecture.pixel_mm)
 
     def total_steps(self, slices: int) -> int:
         return self.steps or math.ceil(self.epochs * slices / self.batch)
@@ -76,7 +84,7 @@ class Recipe:
 
 PRESETS = {
     "bundled": Recipe(),
-    # Kabelac et al., Med Phys 2025, Appendix A.1. Its text gives neither the widths below 128 nor the KL weight.
+    # Kabelac et al., Med Phys 2025, Appendix A.1. docs/paper.md lists what its text leaves open.
     "paper": Recipe(
         architecture=Architecture(
             size=512,
@@ -87,6 +95,7 @@ PRESETS = {
             encoder_widths=(128, 128, 128, 64, 32, 16),
             encoder_blocks=(2, 2, 2, 2, 1),
             norm_groups=8,
+            widen_in_blocks=True,
             reads_damage=False,
         ),
         steps=None,
@@ -114,6 +123,7 @@ PRESETS = {
         batch=12,
         rate=4e-3,
     ),
+    "sinogram-unet": Recipe(architecture=UNetArchitecture(), steps=3000, batch=8, rate=2e-3, averaging=0.01),
 }
 
 

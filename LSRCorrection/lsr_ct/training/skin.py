@@ -18,10 +18,10 @@ from ..prior.model_file import save_weights
 from ..prior.skin import FAT, MARGIN_MM, SkinNetwork, sample_radii, spoke_angles, unbroken_mm
 from ..record import Progress, silent
 from ..tomo.geometry import Grid
-from .chance import Chance, reseed
+from .augmentation import BatchRandom, reseed
+from .dataset import SliceStore, build_store
 from .muon import Muon
 from .scans import find_patients
-from .store import SliceStore, build_store
 
 FORMAT = "lsr-ct-skin"
 CANVAS = Grid.square(256, 2.0)
@@ -71,7 +71,7 @@ class Cutter:
 
     def cut(self, indices: Tensor) -> Cuts:
         """Pose, stretch and bend each slice, and cut it with a circle or a rectangle."""
-        skins, chance = self._skins[indices][:, None], Chance(indices)
+        skins, chance = self._skins[indices][:, None], BatchRandom(indices)
         middle = skins.mean(-1, keepdim=True)
         size_mm = (skins - middle).abs().amax(-1, keepdim=True).clamp(min=NARROWEST_RADIUS_MM)
         spread = size_mm * torch.where(chance.happens(0.75), 0.09, 0.3)
@@ -94,14 +94,14 @@ class Cutter:
         return Cuts(_shaded(image[..., :inner], chance), edge_mm[..., 0], skin_mm)
 
 
-def _shapes(chance: Chance) -> Tensor:
+def _shapes(chance: BatchRandom) -> Tensor:
     """`[slice, spoke, 1]`: the edge's distance for fields of unit radius. One in eight is a rectangle."""
     angles, aspect = spoke_angles()[:, None], chance.log_uniform(0.85, 1.2)
     rectangle = 0.9 / torch.maximum(angles.cos().abs() * aspect, angles.sin().abs() / aspect)
     return torch.where(chance.happens(1 / 8), rectangle, 1)
 
 
-def _bent(places: Tensor, chance: Chance) -> Tensor:
+def _bent(places: Tensor, chance: BatchRandom) -> Tensor:
     """Turn, mirror, stretch and bend places that are given in units of the patient's radius."""
 
     def normal(spread: float) -> Tensor:
@@ -116,7 +116,7 @@ def _bent(places: Tensor, chance: Chance) -> Tensor:
     return places + torch.complex(right, down) + normal(0.015) * x * y + normal(0.015) * x * x
 
 
-def _shaded(samples: Tensor, chance: Chance) -> Tensor:
+def _shaded(samples: Tensor, chance: BatchRandom) -> Tensor:
     """Vary the grey scale and the contrast, and add noise and what a removed bias may leave."""
     samples = samples + (samples - 1.06).clamp(min=0) * chance.uniform(-0.3, 0.5)
     fault = torch.where(chance.happens(0.3), 1.0, 0.15)

@@ -15,9 +15,10 @@ from ...metal.masks import METAL_HU, implant_ends, without_streaks
 from ...metal.reconstruction import PriorSearch, Reconstructor, Slices, body_outline
 from ...prior.prior import Prior
 from ...settings import Settings
-from ...simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol, metal_share
+from ...simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol
 from ...simulation.exposure import Exposure
 from ...simulation.hardware import Part, Surgeon
+from ...simulation.implants import metal_share
 from ...tomo.backends import Backend
 from ...tomo.geometry import Grid
 from ...tomo.resampling import Resampler, blur

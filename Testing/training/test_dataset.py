@@ -13,14 +13,13 @@ from lsr_ct.prior.model_file import load_model
 from lsr_ct.record import silent
 from lsr_ct.simulation.phantom import torso
 from lsr_ct.tomo.geometry import Grid
-from lsr_ct.training.augmentation import augment
-from lsr_ct.training.batches import MIRROR_LAG, Batches, hold_out
+from lsr_ct.training.augmentation import Augmentation
 from lsr_ct.training.damage import Damager
-from lsr_ct.training.objective import errors_hu, estimate
+from lsr_ct.training.dataset import MIRROR_LAG, Batches, hold_out, is_small, open_store
+from lsr_ct.training.objectives import PriorObjective, errors_hu
+from lsr_ct.training.optimiser import Process
 from lsr_ct.training.recipes import PRESETS
 from lsr_ct.training.scans import find_patients
-from lsr_ct.training.store import is_small, open_store
-from lsr_ct.training.team import Team
 from research_scans import GRID, person, write_patients, write_scan
 
 TINY, CPU = PRESETS["tiny"], torch.device("cpu")
@@ -30,7 +29,7 @@ CLEAN = dataclasses.replace(
 
 
 def store_of(folder):
-    return open_store(folder.with_name("store"), find_patients(folder), "", TINY.architecture, Team(CPU), silent)
+    return open_store(folder.with_name("store"), find_patients(folder), "", TINY.canvas, Process(CPU), silent)
 
 
 @pytest.fixture(scope="module")
@@ -51,40 +50,41 @@ def test_an_epoch_shows_each_training_slice_once_and_none_that_is_held_out(store
         hu = (1000 * (examples.target - 1)).round().numpy()
         return [next(i for i, known in enumerate(store.hu) if np.array_equal(known, one)) for one in hu]
 
-    teams = [Batches(store, CLEAN, Team(CPU, rank, rank, 2)) for rank in (0, 1)]
-    shown = [index for batches in teams for step in (0, 1) for index in indices(batches.at(step)[0])]
-    held = set(indices(teams[0].validation()[0]))
+    ranks = [Batches(store, CLEAN, Process(CPU, rank, rank, 2)) for rank in (0, 1)]
+    shown = [index for batches in ranks for step in (0, 1) for index in indices(batches.at(step))]
+    held = set(indices(ranks[0].validation()))
     assert len(shown) == len(set(shown)) == 8
     assert len(held) == 4
     assert not set(store.patient_of[shown]) & set(store.patient_of[list(held)])
-    examples, _ = teams[0].at(0)
+    examples = ranks[0].at(0)
     assert torch.equal(examples.image, examples.target)
 
 
 def test_a_batch_mixes_the_damage_and_returns_mirrored(store):
-    examples, kinds = Batches(store, TINY, Team(CPU)).at(3)
-    assert np.bincount(kinds).tolist() == [1, 5, 5, 1]
-    again, _ = Batches(store, TINY, Team(CPU)).at(3 + MIRROR_LAG)
+    examples = Batches(store, TINY, Process(CPU)).at(3)
+    assert examples.kind.flatten().bincount().tolist() == [1, 5, 5, 1]
+    again = Batches(store, TINY, Process(CPU)).at(3 + MIRROR_LAG)
     assert torch.equal(again.raw, examples.raw.flip(-1))
 
 
 def test_augmentation_moves_the_body_and_keeps_its_tissue():
     torch.manual_seed(0)
     images = torch.from_numpy(person()[:1] / 1000 + 1).float().repeat(16, 1, 1)
-    moved = augment(images, torch.zeros(16, dtype=torch.bool))
+    moved = Augmentation.draw(torch.zeros(16, dtype=torch.bool)).apply(images)
     assert (moved - images).abs().mean((1, 2)).min() > 0.02
     assert abs(moved[moved > 0.8].median() - images[images > 0.8].median()) < 0.02
-    assert augment(images, torch.ones(16, dtype=torch.bool)).sum() > 1.3 * moved.sum()
+    assert Augmentation.draw(torch.ones(16, dtype=torch.bool)).apply(images).sum() > 1.3 * moved.sum()
 
 
 @pytest.mark.parametrize("physics", ["curves", "spectrum"])
 def test_the_bundled_encoder_understands_the_damage(physics):
     """It was trained on this damage, so a slip in a unit or an input's meaning shows as a poor estimate."""
     torch.manual_seed(0)
-    network, kinds = load_model()[0], [1, 1, 2, 2, 2, 3]
-    images = torch.from_numpy(torso(Grid.square(256, 2.0), [96]) / 1000 + 1).repeat(6, 1, 1)
-    examples = Damager(network.architecture, physics, CPU).damage(images, kinds)
-    before, after = (errors_hu(x, examples, kinds) for x in (examples.raw, estimate(network, examples)))
+    network, kinds = load_model()[0], [1, 1, 2, 2, 2, 2, 2, 3]
+    images = torch.from_numpy(torso(Grid.square(256, 2.0), [96]) / 1000 + 1).repeat(8, 1, 1)
+    examples = Damager(PRESETS["bundled"].canvas, physics, CPU).damage(images, kinds)
+    _, estimates = PriorObjective(network, PRESETS["bundled"]).estimate(network, examples)
+    before, after = (errors_hu(x, examples) for x in (examples.raw, estimates))
     for region in ("inside_field", "outside_field", "near_metal", "missing_views"):
         assert after[region] < 0.6 * before[region], region
 

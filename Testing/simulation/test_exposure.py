@@ -2,8 +2,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lsr_ct.simulation.exposure import expose, expose_by_curve, split_tissue
+from lsr_ct.simulation.exposure import Exposure, expose_by_curve, split_tissue
 from lsr_ct.simulation.materials import BONE_TO_WATER, METALS, MU_WATER_PER_MM
+
+
+def expose(paths, noise, **settings):
+    exposure = Exposure(**settings)
+    return exposure.detect(exposure.transmission(paths), noise)
 
 
 def reading(kvp=120, **paths):
@@ -50,7 +55,7 @@ def test_tissues_add_up_to_the_image():
 
 def test_the_curves_spare_other_rays_and_saturate():
     tissue, metal = torch.full((4,), 200.0), torch.tensor([0, 1, 10, 1000.0])
-    curves = {"density": 20.0, "knee_mm": 500.0, "ceiling_mm": 600.0, "grain": 0.0}
+    curves = {"density": 20.0, "knee_mm": 500.0, "ceiling_mm": 600.0, "headroom_mm": 0.0, "grain": 0.0}
     read = expose_by_curve(tissue, metal, torch.ones(4), **{k: torch.tensor(v) for k, v in curves.items()}).numpy()
     assert read[0] == pytest.approx(200)
     assert (read[1:] > read[:-1]).all()

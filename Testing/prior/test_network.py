@@ -5,7 +5,7 @@ import pytest
 import torch
 from lsr_ct.errors import LsrError
 from lsr_ct.prior.model_file import load_model, save_model
-from lsr_ct.prior.network import Network
+from lsr_ct.prior.network import Network, Residual
 from lsr_ct.training.recipes import PRESETS, preset_for
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -25,7 +25,12 @@ def test_the_papers_preset_is_as_published():
         assert torch.equal(network.decode(latents), decoded), "the encoder reads the image alone"
     assert decoded.shape == image.shape
     assert [latent.shape[1:] for latent in latents] == recipe.architecture.latent_shapes == [(8, 8, 8)]
-    assert any(isinstance(module, torch.nn.GroupNorm) for module in network.decoder.modules())
+    for half in (network.encoder, network.decoder):
+        blocks = [module for module in half.modules() if isinstance(module, Residual)]
+        assert all(isinstance(block.norm, torch.nn.GroupNorm) for block in blocks)
+        widening = [block for block in blocks if block.first.in_channels != block.second.out_channels]
+        assert [block.shortcut.kernel_size for block in widening] == [(1, 1)] * 3
+    assert network.encoder.heads[0].in_channels == 128
     total = recipe.total_steps(1600)
     assert (recipe.batch, total) == (16, 100 * 100)
     rates = [recipe.rate_at(100 * epoch, total) for epoch in (0, 24, 25, 50, 75, 99)]

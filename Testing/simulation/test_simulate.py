@@ -5,7 +5,7 @@ import pytest
 from lsr_ct.cli.main import main
 from lsr_ct.io.read import read_volume
 from lsr_ct.io.write import write_volume
-from lsr_ct.simulation.pose import Pose, place, random_scale, random_shift
+from lsr_ct.simulation.scanner import Pose, place, random_scale, random_shift
 from lsr_ct.tomo.geometry import Grid, centred
 from lsr_ct.volume.volume import Volume
 from research_scans import GRID, person, write_scan

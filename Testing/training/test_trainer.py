@@ -20,16 +20,17 @@ from lsr_ct.settings import Settings
 from lsr_ct.simulation.sample import make_sample
 from lsr_ct.training import skin
 from lsr_ct.training.checkpoint import check_checkpoint
+from lsr_ct.training.dataset import SliceStore, build_store
+from lsr_ct.training.optimiser import Process
 from lsr_ct.training.recipes import PRESETS
 from lsr_ct.training.scans import find_patients
-from lsr_ct.training.store import SliceStore, build_store
-from lsr_ct.training.team import Team
-from lsr_ct.training.trainer import Run, train
+from lsr_ct.training.trainer import TrainingJob, train
+from lsr_ct.truncation.sinogram_unet import load_unet
 from research_scans import person, write_patients, write_scan
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-TINY, ALONE = PRESETS["tiny"], Team(torch.device("cpu"))
+TINY, ALONE = PRESETS["tiny"], Process(torch.device("cpu"))
 VAE = dataclasses.replace(
     PRESETS["paper"],
     architecture=dataclasses.replace(TINY.architecture, latent_channels=(8,), norm_groups=4, reads_damage=False),
@@ -96,7 +97,7 @@ def test_a_run_stopped_among_its_mirrored_batches_resumes_exactly(scans, tmp_pat
             raise KeyboardInterrupt
 
     recipe = dataclasses.replace(TINY, steps=20, batch=2)
-    whole, broken = (Run(scans=scans, model=tmp_path / name, recipe=recipe) for name in "ab")
+    whole, broken = (TrainingJob(scans=scans, model=tmp_path / name, recipe=recipe) for name in "ab")
     train(whole, ALONE)
     with pytest.raises(KeyboardInterrupt):
         train(dataclasses.replace(broken, checkpoint_seconds=0), ALONE, bar=lambda _: nullcontext(stop))
@@ -108,16 +109,16 @@ def test_a_run_stopped_among_its_mirrored_batches_resumes_exactly(scans, tmp_pat
 TWO_PROCESSES = """
 import sys, torch
 from lsr_ct.cli.main import main
-from lsr_ct.training import learner
+from lsr_ct.training.optimiser import Optimiser
 
-update = learner.Learner.update
+step = Optimiser.step
 
 def watched(self, examples, *others):
-    loss = update(self, examples, *others)
-    torch.save((examples.target, self.state(), loss), f"rank{self._team.rank}.pt")
+    loss = step(self, examples, *others)
+    torch.save((examples.target, self.state(), loss), f"rank{self._process.rank}.pt")
     return loss
 
-learner.Learner.update = watched
+Optimiser.step = watched
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -153,7 +154,7 @@ def test_a_trained_model_works_in_the_engine(scans, trained, tmp_path, kind, rec
     model = trained
     if kind == "vae":
         model = tmp_path / "m.safetensors"
-        train(Run(scans=scans, model=model, recipe=VAE), ALONE)
+        train(TrainingJob(scans=scans, model=model, recipe=VAE), ALONE)
         assert curves(model)[-1]["clean"] < curves(model)[0]["clean"]
     sample = make_sample(1, 96)
     tasks = {"metal"} if recipe == "paper" else {"metal", "truncation"}  # a truncated volume has no rays for the paper
@@ -200,7 +201,7 @@ def test_wrong_input_is_named_and_costs_no_model(scans, trained, tmp_path, capsy
 
 
 def test_a_newer_or_damaged_checkpoint_is_refused_until_a_restart(scans, tmp_path):
-    run = Run(scans=scans, model=tmp_path / "m.safetensors", recipe=dataclasses.replace(TINY, steps=1, batch=2))
+    run = TrainingJob(scans=scans, model=tmp_path / "m.safetensors", recipe=dataclasses.replace(TINY, steps=1, batch=2))
     run.folder.mkdir()
     save_file({"step": torch.zeros(1)}, run.folder / "checkpoint.safetensors", {"lsr": json.dumps({"version": 2})})
     with pytest.raises(LsrError, match="newer release"):
@@ -216,9 +217,9 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, capsys):
     """Release 0.1.0 wrote it at step 5 of this run."""
     widths = {"latent_channels": (2, 2), "decoder_widths": (4, 4, 4), "encoder_widths": (4, 4, 4)}
     recipe = dataclasses.replace(TINY, architecture=dataclasses.replace(TINY.architecture, **widths), steps=6, batch=2)
-    run = Run(scans=write_patients(tmp_path / "scans", 2), model=tmp_path / "m.safetensors", recipe=recipe)
+    run = TrainingJob(scans=write_patients(tmp_path / "scans", 2), model=tmp_path / "m.safetensors", recipe=recipe)
     run.folder.mkdir()
-    stored = Path(__file__).with_name("checkpoint-1.safetensors")
+    stored = Path(__file__).parents[1] / "version_1" / "checkpoint.safetensors"
     shutil.copy(stored, run.folder / "checkpoint.safetensors")
     old = load_file(stored)
     train(run, ALONE)
@@ -232,6 +233,35 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, capsys):
             new[f"weight.{name}"], old[f"weight.{name}"], atol=3 * recipe.rate_at(5, 6), rtol=0.01
         )
         torch.testing.assert_close(new[f"average.{name}"], old[f"average.{name}"].lerp(new[f"weight.{name}"], 9 / 15))
+
+
+def test_a_paper_run_of_version_1_goes_on_with_its_own_blocks(scans, tmp_path):
+    """Release 0.1.0 had no `widen_in_blocks`, which the `paper` preset now sets."""
+    narrow = dataclasses.replace(VAE, steps=1)
+    job = TrainingJob(scans=scans, model=tmp_path / "m.safetensors", recipe=narrow)
+    train(job, ALONE)
+    checkpoint = job.folder / "checkpoint.safetensors"
+    with safe_open(checkpoint, "pt") as file:
+        stored = json.loads(file.metadata()["lsr"])
+    del stored["run"]["architecture"]["widen_in_blocks"]
+    save_file({name: t.clone() for name, t in load_file(checkpoint).items()}, checkpoint, {"lsr": json.dumps(stored)})
+    widening = dataclasses.replace(
+        VAE, steps=2, architecture=dataclasses.replace(VAE.architecture, widen_in_blocks=True)
+    )
+    train(dataclasses.replace(job, recipe=widening), ALONE)
+    assert [row["step"] for row in curves(job.model)] == [0, 1, 2]
+    assert load_model(job.model)[0].architecture == VAE.architecture
+
+
+def test_the_sinogram_unet_learns_and_resumes(scans, tmp_path, capsys):
+    model = tmp_path / "m.safetensors"
+    arguments = ["train", str(scans), str(model), "--preset", "sinogram-unet", "--batch", "2", "--force", "--steps"]
+    assert main([*arguments, "2"]) == main([*arguments, "16"]) == 0
+    assert "Resuming at step 2 of 16" in capsys.readouterr().out
+    assert curves(model)[-1]["outside_field"] < 0.95 * curves(model)[0]["outside_field"]
+    assert load_unet(model)[0].architecture == PRESETS["sinogram-unet"].architecture
+    with pytest.raises(LsrError, match="not an LSR model"):
+        load_model(model)
 
 
 def test_the_skin_network_learns_from_a_folder(scans, tmp_path):

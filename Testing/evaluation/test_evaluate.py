@@ -6,13 +6,14 @@ import re
 import numpy as np
 import pytest
 from lsr_ct.cli.main import main
-from lsr_ct.evaluation.cases import choose_cases
-from lsr_ct.evaluation.metrics import metal_figures, ssim, truncation_figures
+from lsr_ct.evaluation.evaluate import choose_cases
 from lsr_ct.evaluation.plan import Plan
+from lsr_ct.evaluation.trial import metal_figures, ssim, truncation_figures
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Network
 from lsr_ct.training.recipes import PRESETS
 from lsr_ct.training.scans import Screening, find_patients
+from lsr_ct.truncation.sinogram_unet import SinogramUNet, UNetArchitecture, save_unet
 from PIL import Image
 from research_scans import GRID, person, write_patients, write_scan
 
@@ -30,18 +31,20 @@ def means(folder):
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    """Everything, with an untrained model: only the classical methods' figures mean something."""
+    """Everything, with untrained models: only the classical methods' figures mean something."""
     folder = tmp_path_factory.mktemp("evaluation")
     write_scan(folder / "scans" / NAME / "scan.nrrd", person())
     save_model(Network(PRESETS["tiny"].architecture), folder / "m.safetensors")
     options = ["--model", str(folder / "m.safetensors"), "--size", "96", "--slices", "2", "--steps", "2"]
+    save_unet(SinogramUNet(UNetArchitecture(widths=(4, 4))), folder / "u.safetensors")
+    options += ["--unet", str(folder / "u.safetensors")]
     assert main(["evaluate", str(folder / "scans"), str(folder / "out"), *options]) == 0
     return folder / "out"
 
 
 def test_every_method_meets_every_experiment_that_it_suits(report):
     rows = read(report / "slices.csv")
-    assert len(rows) == (5 * 5 + 2) * 2
+    assert len(rows) == (3 * 6 + 2 + 2 * 5) * 2
     for row in rows:
         filled = {name for name in ("mae_inside", "mae_outside", "mae_sinogram", "rmse", "ssim") if row[name]}
         if row["experiment"].startswith("metal"):
@@ -60,6 +63,12 @@ def test_the_classical_methods_beat_no_correction(report):
             assert mean[experiment, method, "mae_sinogram"] < mean[experiment, "uncorrected", "mae_sinogram"] / 2
     assert mean["enlarged", "uncorrected", "mae_inside"] > mean["truncation", "uncorrected", "mae_inside"]
     assert mean["shifted", "uncorrected", "mae_sinogram"] != mean["truncation", "uncorrected", "mae_sinogram"]
+
+
+def test_an_untrained_unet_still_tapers_the_views(report):
+    mean = means(report)
+    assert mean["truncation", "sinogram-unet", "mae_inside"] < mean["truncation", "uncorrected", "mae_inside"] / 2
+    assert mean["truncation", "sinogram-unet", "mae_sinogram"] < mean["truncation", "uncorrected", "mae_sinogram"]
 
 
 def test_the_summary_is_that_of_the_slices(report):
@@ -117,9 +126,15 @@ def test_the_published_method_is_the_papers_recipe():
     assert [Plan().settings_for(method).recipe for method in ("lsr", "lsr-paper")] == ["default", "paper"]
 
 
+def test_the_unet_has_a_row_only_if_one_is_given():
+    assert "sinogram-unet" not in Plan().trials["truncation"]
+    assert "sinogram-unet" in Plan(unet="unet.safetensors").trials["truncation"]
+
+
 def test_wrong_input_is_named(tmp_path, capsys):
     for options, cause in (
         ("", "no scan"),
+        ("--methods sinogram-unet", "Give --unet"),
         ("--slices 0", "at least 1"),
         ("--methods nmar --experiments shifted", "applies"),
     ):
