@@ -58,17 +58,11 @@ def test_every_method_meets_every_experiment_that_it_suits(report):
 def test_the_classical_methods_beat_no_correction(report):
     mean = means(report)
     for experiment in ("truncation", "shifted", "enlarged"):
-        for method in ("water-cylinder", "adt"):
+        for method in ("water-cylinder", "adt", "sinogram-unet"):  # Untrained, the U-Net is a coarse water cylinder.
             assert mean[experiment, method, "mae_inside"] < mean[experiment, "uncorrected", "mae_inside"] / 4
             assert mean[experiment, method, "mae_sinogram"] < mean[experiment, "uncorrected", "mae_sinogram"] / 2
     assert mean["enlarged", "uncorrected", "mae_inside"] > mean["truncation", "uncorrected", "mae_inside"]
     assert mean["shifted", "uncorrected", "mae_sinogram"] != mean["truncation", "uncorrected", "mae_sinogram"]
-
-
-def test_an_untrained_unet_still_tapers_the_views(report):
-    mean = means(report)
-    assert mean["truncation", "sinogram-unet", "mae_inside"] < mean["truncation", "uncorrected", "mae_inside"] / 2
-    assert mean["truncation", "sinogram-unet", "mae_sinogram"] < mean["truncation", "uncorrected", "mae_sinogram"]
 
 
 def test_the_summary_is_that_of_the_slices(report):

@@ -18,8 +18,9 @@ from torch.nn import functional
 
 from ..prior.model_file import architecture_in, load_weights, save_network
 from ..prior.network import Residual, convolution, doubling
+from ..tomo.extrapolation import water_cylinder
 from ..tomo.geometry import Rays
-from ..tomo.inpainting import interpolate_gaps, taper
+from ..tomo.inpainting import interpolate_gaps
 
 KIND = "sinogram-unet"
 UNET_VERSION = 1
@@ -63,16 +64,17 @@ class SinogramUNet(nn.Module):
         self.merges = nn.ModuleList(Residual(width) for width in widths[:-1])
         head = convolution(widths[0], 4)
         nn.init.zeros_(head.weight)
+        nn.init.zeros_(head.bias)
         self.head = nn.Sequential(head, nn.PixelShuffle(2))
 
     def forward(self, sinograms: Tensor, rays: Rays) -> Tensor:
         """Whole sinograms `[slice, view, bin]` in mm of water, from only those of their bins that lie in the field.
 
-        The network adds to a classical extrapolation, and also sees its edges, the mask and each view's angle.
+        The network adds to the water-cylinder extrapolation, and also sees its edges, the mask and each view's angle.
         """
         inside_mm = self.architecture.fom_radius_mm - rays.centre_bin_mm / 2
         measured = torch.tensor(abs(rays.distances_mm) <= inside_mm, device=sinograms.device).expand_as(sinograms)
-        extrapolated = taper(sinograms, measured, rays) / TYPICAL_RAY_MM
+        extrapolated = water_cylinder(sinograms, measured, rays) / TYPICAL_RAY_MM
         edges = 10 * extrapolated.diff(prepend=extrapolated[..., :1]) * measured
         angle = torch.linspace(-1, 1, sinograms.shape[1], device=sinograms.device)[:, None].expand_as(sinograms)
         features = self.stem(torch.stack([extrapolated, edges, measured.float(), angle], 1))
