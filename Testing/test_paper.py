@@ -16,8 +16,14 @@ from lsr_ct import (
     make_projector,
     paper,
 )
+from lsr_ct.metal.trace import virtual_rays
 from lsr_ct.prior.prior import Prior
-from lsr_ct.tomo.geometry import even_angles
+from lsr_ct.simulation.scanner import paper_rays
+from lsr_ct.tomo.fbp import EXACT
+from lsr_ct.tomo.geometry import Grid, even_angles
+from lsr_ct.tomo.projector import metal_trace
+from lsr_ct.tomo.units import attenuation
+from scipy import ndimage
 
 MU = 0.02
 RAYS = Rays.parallel(180, 232, 2.2)
@@ -86,11 +92,29 @@ def test_a_volume_with_metal_is_reprojected():
     metal = GRID.distance_mm() < 6
     scan = hu(torch.from_numpy(anatomy()[:2]))
     scan[1][metal] = 3071
-    settings = Settings(recipe="paper", steps=1, threshold_hu=3000)
+    settings = Settings(recipe="paper", steps=0, threshold_hu=3000)
     result = correct_metal(scan, settings, spacing_mm=(*GRID.pixel_mm, 2))
     assert [entry.index for entry in result.record.slices] == [1] and result.record.refiner_sha256 is None
     changed = result.volume.voxels != scan
-    assert changed[1].any() and not changed[0].any() and not changed[1][metal].any()
+    assert not changed[0].any() and not changed[1][metal].any()
+
+    prior, rays = Prior(None, torch.device("cpu")), virtual_rays(GRID)
+    projector = make_projector(GRID, rays)
+    trace = metal_trace(torch.from_numpy(result.metal.voxels[1:]).float(), projector)
+    q = projector.project(attenuation(torch.from_numpy(scan[1:]).float()))
+    generated = make_projector(prior.canvas(), rays).project(prior.decode(paper.random_latents(prior, [0, 1])))
+    expected = scan[1] + 1000 * projector.fbp(trace * (generated - q), EXACT)[0].numpy()
+    np.testing.assert_allclose(result.volume.voxels[1][~metal], expected.clip(-1000, 3071)[~metal], atol=1)
+
+
+def test_the_papers_fan_is_reconstructed_whole():
+    rays = paper_rays()
+    assert rays.shape == (720, 500) and np.ptp(rays.angles) + np.diff(rays.angles)[0] > np.pi + np.ptp(rays.fan_angles)
+    disc = ellipse_rays(rays, [(120, -60, 90, 90, 1)])[None] * MU
+    result = correct_sinogram(disc, ScanGeometry(rays, 2.0, MU), Settings(recipe="paper", fov_mm=500), size=125)
+    assert not result.record.slices, "no ray is missing"
+    shading = ndimage.gaussian_filter(result.volume.voxels[0], 1)  # The disc's edge rings at 4 mm, in any geometry.
+    assert abs(shading[Grid.square(125, 4).distance_mm((60, 120)) < 70]).max() < 5
 
 
 def test_a_cone_is_refused():
