@@ -114,6 +114,5 @@ def expose_by_curve(
 
     hardened = knee_mm * torch.log1p(density * metal_mm / (knee_mm + tissue_mm)) * (1 + tissue_mm / knee_mm).sqrt()
     reading = tissue_mm + capped(tissue_mm + hardened) - capped(tissue_mm)
-    return reading + (metal_mm > 0) * noise * (grain * (MU_WATER_PER_MM * reading / 2).exp()).clamp(
-        max=LOUDEST_NOISE_MM
-    )
+    spread_mm = (grain * (MU_WATER_PER_MM * reading / 2).exp()).clamp(max=LOUDEST_NOISE_MM)
+    return reading + (metal_mm > 0) * noise * spread_mm

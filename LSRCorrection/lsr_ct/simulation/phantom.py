@@ -116,9 +116,8 @@ def _slice(grid: Grid, z_mm: float, seed: int, noise_hu: float) -> np.ndarray:
     _spine(drawing)
     grain = np.random.default_rng([seed, round(abs(z_mm) * 100)]).standard_normal(grid.shape, np.float32)
     grain = ndimage.gaussian_filter(grain, 0.6)
-    return np.maximum(drawing.hu + noise_hu / grain.std() * grain * np.where(drawing.hu > -950, 1, 0.3), -1000).astype(
-        np.float32
-    )
+    noise = noise_hu / grain.std() * grain * np.where(drawing.hu > -950, 1, 0.3)
+    return np.maximum(drawing.hu + noise, -1000).astype(np.float32)
 
 
 def _back_mm(right_mm: np.ndarray) -> np.ndarray:
@@ -197,9 +196,8 @@ def _abdomen(drawing: Drawing, cavity: np.ndarray) -> None:
 def _chest(drawing: Drawing, cavity: np.ndarray) -> None:
     z = drawing.z_mm
     if z > 170:
-        vessels = np.clip(drawing.texture(12, 9) + 0.5 * drawing.texture(13, 30) - 1.9, 0, 1) * np.clip(
-            cavity / 35, 0, 1
-        )
+        peaks = np.clip(drawing.texture(12, 9) + 0.5 * drawing.texture(13, 30) - 1.9, 0, 1)
+        vessels = peaks * np.clip(cavity / 35, 0, 1)
         lung = LUNG + 0.35 * drawing.y + 14 * drawing.texture(14, 8) + 900 * vessels
         middle = -drawing.depth((4, -10), (27, 130), power=3)
         for side, top in zip(SIDES, (236, 224), strict=True):

@@ -124,9 +124,8 @@ def train(job: TrainingJob, process: Process, say: Say = print, bar: Bar = no_ba
         validation = batches.validation()
         _describe(job, store, batches, say)
         workers = f"{process.world_size} processes" if process.world_size > 1 else "one process"
-        say(
-            f"{'Resuming' if resumes else 'Starting'} at step {done} of {total}, in {workers} on {process.device.type}."
-        )
+        verb = "Resuming" if resumes else "Starting"
+        say(f"{verb} at step {done} of {total}, in {workers} on {process.device.type}.")
         if not resumes:
             validate(0, math.nan)
 
@@ -225,7 +224,6 @@ def _draw_samples(examples: Examples, estimates: Tensor, folder: Path) -> None:
     for index in firsts if len(firsts) > 1 else range(3):
         raw, estimate, truth = (as_hu(images[index]) for images in (examples.raw, estimates, examples.target))
         error = Tile(estimate - truth, "Error", DIFFERENCE_WINDOW)
-        rows.append(
-            [Tile(raw, f"Input: {KINDS[kinds[index]]}"), Tile(estimate, "Estimate"), Tile(truth, "Truth"), error]
-        )
+        given = Tile(raw, f"Input: {KINDS[kinds[index]]}")
+        rows.append([given, Tile(estimate, "Estimate"), Tile(truth, "Truth"), error])
     write_sheet(rows, folder / "samples.png", 256)
