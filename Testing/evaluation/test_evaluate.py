@@ -5,10 +5,12 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from lsr_ct.cli.main import main
 from lsr_ct.evaluation.evaluate import choose_cases
 from lsr_ct.evaluation.plan import Plan
 from lsr_ct.evaluation.trial import metal_figures, ssim, truncation_figures
+from lsr_ct.metal.refiner import load_refiner
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Network
 from lsr_ct.training.recipes import PRESETS
@@ -134,6 +136,12 @@ def test_wrong_input_is_named(tmp_path, capsys):
     ):
         assert main(["evaluate", str(tmp_path), str(tmp_path / "out"), *options.split()]) == 1
         assert cause in capsys.readouterr().err
+
+
+def test_the_refiner_is_named_and_a_bad_one_refused(report, tmp_path, capsys):
+    assert load_refiner(None, torch.device("cpu"))[1] in (report / "report.html").read_text(encoding="utf-8")
+    assert main(["evaluate", str(report.parent / "scans"), str(tmp_path), "--refiner", str(report / "slices.csv")]) == 1
+    assert "Cannot read the refiner" in capsys.readouterr().err
 
 
 def test_errors_are_counted_in_their_own_region():

@@ -10,6 +10,8 @@ from ..evaluation.plan import EXPERIMENTS, METHODS, STUDIES, Plan
 from ..settings import CHOICES, Settings
 from .options import add_command, add_force_option, progress_bar
 
+SETTINGS = ("model", "refiner", "steps", "seed", "device")
+
 
 def register(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(subparsers, "evaluate", "compare the methods on simulated damage", "lsr evaluate clean-scans")
@@ -29,6 +31,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
         "--size", type=int, default=Plan.size, metavar="PIXELS", help="over 500 mm (default: %(default)s)"
     )
     parser.add_argument("--model", metavar="FILE", help="a model file to use in place of the bundled one")
+    parser.add_argument("--refiner", metavar="FILE", help="likewise for the network that finishes a metal correction")
     parser.add_argument("--unet", metavar="FILE", help="add this model from `lsr train --preset sinogram-unet`")
     parser.add_argument("--steps", type=int, metavar="N", help="the most search steps for a slice, for a quick try")
     parser.add_argument(
@@ -52,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         slices=arguments.slices,
         size=arguments.size,
         unet=arguments.unet,
-        settings=Settings(model=arguments.model, steps=arguments.steps, seed=arguments.seed, device=arguments.device),
+        settings=Settings(**{name: getattr(arguments, name) for name in SETTINGS}),
     )
     check_outputs([arguments.output / name for name in FILES], force=arguments.force)
     with progress_bar("Evaluating") as progress:

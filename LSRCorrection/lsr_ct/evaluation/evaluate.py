@@ -16,6 +16,7 @@ from ..device import choose_device
 from ..errors import LsrError
 from ..io.find import Source
 from ..io.pictures import Tile
+from ..metal.refiner import load_refiner
 from ..paper import FIRST_STEPS, NEXT_STEPS, fit_latents, random_latents
 from ..prior.prior import Prior
 from ..record import Progress, silent
@@ -45,6 +46,8 @@ def evaluate(folder: Path, plan: Plan, progress: Progress = silent) -> Findings:
     device = choose_device(plan.settings.device)
     prior = Prior(plan.settings.model, device)
     findings = Findings(plan, prior.sha256, device.type)
+    if "lsr" in plan.methods and {"metal", "metal-volume"} & {*plan.experiments}:
+        findings.refiner_sha256 = load_refiner(plan.settings.refiner, device)[1]  # A bad file is found before the work.
     unet = None
     if plan.unet:
         unet, findings.unet_sha256 = load_unet(plan.unet)

@@ -64,7 +64,7 @@ class Plan:
     Attributes:
         slices: The most slices to take from the folder.
         size: Pixels across the 500 mm field. Views and bins scale with it, from the paper's at 512.
-        settings: The model, device, projector, steps and seed that every method gets.
+        settings: The model, refiner, device, projector, steps and seed that every method gets.
         unet: A file from `lsr train --preset sinogram-unet`. Without one, that method is left out.
     """
 

@@ -90,6 +90,7 @@ class Findings:
     plan: Plan
     model_sha256: str
     device: str
+    refiner_sha256: str | None = None
     unet_sha256: str | None = None
     slices: Counter[str] = field(default_factory=Counter)
     rows: list[Row] = field(default_factory=list)

@@ -17,6 +17,7 @@ from ..simulation.materials import MU_WATER_PER_MM
 from ..simulation.sample import on_grid_of
 from ..simulation.scanner import (
     FIELD_MM,
+    STORED_HU,
     Damage,
     Pose,
     Scanner,
@@ -39,7 +40,6 @@ FULL_SIZE = 512  # pixels across the field, at which the scanners have the follo
 PAPER_RAYS = 720, 500
 METAL_RAYS = 1440, 736  # a clinical scanner's whole turn, since streaks depend on the sampling
 
-DARKEST_HU = -1024.0  # both images are cut off here, as a stored scan is
 SKIN_HU = -500.0
 BONE_HU = 250.0
 SSIM_WINDOW_HU = (-1000.0, 1000.0)
@@ -113,9 +113,8 @@ class Trial:
         self._scanner = Scanner(make_projector(self._grid, rays, device=device), damage)
         self._scan = self._scanner.scan(case.images(case.indices, self._grid, pose), random)
         self.truth = self._scanner.truth(self._scan)
-        self._uncorrected = (self._scanner.finished if experiment.from_volume else self._scanner.uncorrected)(
-            self._scan
-        )
+        reconstruct = self._scanner.finished if experiment.from_volume else self._scanner.uncorrected
+        self._uncorrected = reconstruct(self._scan)
 
     def outcome(self, method: str, unet: SinogramUNet | None = None) -> Outcome:
         """`unet` serves the method `sinogram-unet`."""
@@ -159,9 +158,8 @@ class Trial:
             return metal_figures(hu[row], self.truth[row], self._grid, self._scan.metal[row].cpu().numpy() > 0)
         figures = truncation_figures(hu[row], self.truth[row], self._grid, self.experiment.fom_radius_mm)
         if sinogram is not None:
-            figures["mae_sinogram"] = float(
-                abs(sinogram[row] - as_line_integrals(self._scan.true_sinogram[row])).mean()
-            )
+            true = as_line_integrals(self._scan.true_sinogram[row])
+            figures["mae_sinogram"] = float(abs(sinogram[row] - true).mean())
         return figures
 
 
@@ -198,10 +196,10 @@ def ssim(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     mean_x, mean_y, xx, yy, xy = (ndimage.gaussian_filter(v, 1.5, truncate=3.5) for v in (x, y, x * x, y * y, x * y))
     squares = mean_x**2 + mean_y**2
     product = mean_x * mean_y
-    return (
-        (2 * product + 0.01**2) / (squares + 0.01**2) * (2 * (xy - product) + 0.03**2) / (xx + yy - squares + 0.03**2)
-    )
+    luminance = (2 * product + 0.01**2) / (squares + 0.01**2)
+    return luminance * (2 * (xy - product) + 0.03**2) / (xx + yy - squares + 0.03**2)
 
 
 def _error(result: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    return np.maximum(result, DARKEST_HU, dtype=np.float32) - np.maximum(truth, DARKEST_HU, dtype=np.float32)
+    """Both images are cut off below, as a stored scan is."""
+    return np.maximum(result, STORED_HU[0], dtype=np.float32) - np.maximum(truth, STORED_HU[0], dtype=np.float32)
