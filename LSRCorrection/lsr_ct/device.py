@@ -69,7 +69,8 @@ def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast
     if device.type == "cuda":
         has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        has_bfloat16 = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16", False)  # older ones cannot say
+        capabilities = getattr(torch.cpu, "get_capabilities", dict[str, bool])()  # older releases of torch cannot say
+        has_bfloat16 = capabilities.get("avx512_bf16", False)
     return torch.autocast(device.type, torch.bfloat16, enabled=wanted and has_bfloat16)
 
 
