@@ -19,7 +19,7 @@ from lsr_ct.simulation.hardware import Part, rod
 from lsr_ct.simulation.implants import metal_share
 from lsr_ct.simulation.phantom import SPINE_MM, VERTEBRA_MM, torso
 from lsr_ct.truncation.field import Field
-from lsr_ct.truncation.rim import FieldEdge
+from lsr_ct.truncation.scan import FieldEdge
 from lsr_ct.volume.stack import Stack
 from scipy import ndimage
 

@@ -4,12 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from engine_scenes import GRID, anatomy, hu, phantom, rms, shared, stored, truncated, with_metal
-from hypothesis import given
-from hypothesis import strategies as st
 from lsr_ct import Grid, LsrError, Settings, Volume, correct_metal, correct_truncation
-from lsr_ct.truncation.couch import Couch
-from lsr_ct.truncation.outline import STEEPEST, anchored
-from lsr_ct.truncation.scan import places
 from lsr_ct.volume.volume import COPIED, StatedFields
 from scipy import ndimage
 
@@ -83,6 +78,7 @@ def test_a_patient_inside_the_field_keeps_every_value():
     assert result.volume.voxels.shape[1] == 228
     assert (on_grid(result.volume) == volume.voxels).all() and not result.generated.voxels.any()
     assert "inside the field" in result.record.summary()
+    assert correct_truncation(volume, Settings(fov_mm=400)).volume.voxels is volume.voxels, "no copy is needed"
 
 
 def test_slices_outside_the_range_are_only_padded():
@@ -191,25 +187,3 @@ def test_a_square_matrix_keeps_every_map_in_place(size):
 def test_the_papers_recipe_is_refused_for_want_of_rays():
     with pytest.raises(LsrError, match="needs measured rays"):
         correct_truncation(truncated(anatomy(), 100, None), Settings(recipe="paper"))
-
-
-@given(st.integers(0, 1000))
-def test_an_outline_starts_only_where_the_field_cuts_something(seed):
-    random = np.random.default_rng(seed)
-    guess, values = ndimage.gaussian_filter1d(random.standard_normal((2, 512)), 12, mode="wrap")
-    beyond = anchored(100 * guess, values > 0, 2.0)
-    assert (beyond >= 0).all() and not beyond[(values <= 0) & (guess < 0)].any()
-    assert (beyond[ndimage.minimum_filter1d(values, 9, mode="wrap") > 0] > 0).all()
-    assert beyond[(np.roll(beyond, 1) == 0) | (np.roll(beyond, -1) == 0)].max(initial=0) <= 2.0 * STEEPEST
-
-
-@pytest.mark.parametrize("radius_mm", [450, 1e6], ids=["cradle", "flat"])
-def test_a_couch_goes_on_as_it_came(radius_mm):
-    grid = Grid.square(400, 1.0)
-    at = places(grid).astype(complex)
-    sheet = 0.8 * np.exp(-((abs(at - (10 + 1j * (110 - radius_mm))) - radius_mm) ** 2) / 3)
-    depth_mm = 150 - abs(at)
-    drawn = np.max(Couch(sheet * (depth_mm > 0), grid, at, depth_mm).draw(at), 0)
-    beyond = (depth_mm < 0) & (abs(at.real) < 185)
-    assert abs(drawn - sheet)[beyond].sum() < 0.35 * sheet[beyond].sum()
-    assert not Couch(np.random.default_rng(0).normal(0.1, 0.05, grid.shape), grid, at, depth_mm).sheets

@@ -10,7 +10,7 @@ from ..settings import Settings
 from ..tomo.backends import Backend
 from ..tomo.units import hounsfield, percent
 from ..truncation.field import Field
-from ..truncation.rim import FieldEdge
+from ..truncation.scan import FieldEdge
 from ..volume.hounsfield import AIR_HU
 from ..volume.stack import Stack
 from .correction import Corrected, MetalCorrector, Networks

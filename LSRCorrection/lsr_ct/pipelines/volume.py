@@ -12,7 +12,7 @@ from ..errors import LsrError, NotHounsfieldError
 from ..metal.segmentation import MetalFinder
 from ..record import Advance, Progress, Record, Result, silent
 from ..settings import TRUNCATION_METHODS, Settings
-from ..truncation.extension import Extension, keep_marks, squared
+from ..truncation.extension import keep_marks, padded, squared
 from ..truncation.field import Field, cut_slices, find_field
 from ..volume.stack import Stack
 from ..volume.volume import Volume
@@ -22,7 +22,6 @@ if TYPE_CHECKING:  # Importing torch takes a second, which a scan with nothing t
     from ..tomo.backends import Backend
     from ..truncation.reference import Reference
     from ..truncation.scan import CutScan
-    from ..truncation.volume import Extended, Truncation
 
 _LONGEST_PIXEL = 2.5  # times its width; longer ones are the slice spacing of a reformat
 _STEEPEST_TILT_DEG = 35.0  # gantries tilt by up to 30
@@ -103,13 +102,13 @@ def correct(
         guide = _register(earlier, scan, chosen, cut, record, tally.advance) if earlier else None
         if not (guide and set(cut) <= set(guide.covered)):
             prior = prior or load_prior(record, backend)
-        extended = _extend(Truncation(scan, settings, prior, chosen, cut, streaked, guide), tally.advance)
+        extended = Truncation(scan, settings, prior, chosen, cut, streaked, guide).correct(tally.advance)
         record.slices += extended.slices
         record.found |= extended.found
         record.notes += extended.notes
         result = extended.extension.result(result)
     elif settings.truncation and settings.fov_mm:
-        result = Extension(stack.holding(result.volume), field, settings.fov_mm).result(result)
+        result = padded(result, stack, field, settings.fov_mm)
     if settings.truncation and settings.size:
         result = squared(result, stack, settings.size)
     record.finish(time.perf_counter() - began)
@@ -147,13 +146,6 @@ def _remove_metal(
     return Result(volume=volume, generated=generated, metal=implant, record=record)
 
 
-def _extend(truncation: Truncation, advance: Advance) -> Extended:
-    verdict = truncation.judge()
-    outliner = truncation.outline(verdict, advance)
-    extended = truncation.assemble(verdict, outliner, advance)
-    return dataclasses.replace(extended, notes=verdict.notes + extended.notes)
-
-
 def _register(
     earlier: Stack, scan: CutScan, chosen: list[int], cut: list[int], record: Record, advance: Advance
 ) -> Reference:
@@ -170,7 +162,7 @@ def _register(
     if own_cut and (prior := load_prior(record, scan.backend)):
         settings = dataclasses.replace(record.settings, fov_mm=None, inside="auto")
         truncation = Truncation(CutScan(earlier, field, scan.backend), settings, prior, used, own_cut, [])
-        extension = _extend(truncation, lambda _: advance(0)).extension
+        extension = truncation.correct(lambda _: advance(0)).extension
         marks = earlier.blank(np.uint8)
         if earlier.volume.generated is not None:
             marks = dataclasses.replace(marks, voxels=earlier.volume.generated)

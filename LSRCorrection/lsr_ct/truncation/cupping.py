@@ -8,39 +8,48 @@ the opposite, whatever the grey scale.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import torch
 from scipy import ndimage, special
 from torch import Tensor
 
 from ..prior.checks import mean_over
-from ..prior.skin import SPOKES, spoke_angles
 from ..tomo.resampling import dilate
 from ..tomo.units import HU_PER_WATER
 from ..volume.stack import Stack
 from .field import Field
-from .scan import CutScan, sample
+from .outline import FINE_SPOKES
+from .scan import CutScan
 
-# Among 94 correct slices, of which half had another scale, more contrast or more noise, the largest gain was 0.065.
-LEAST_GAIN, LEAST_SPREAD_HU = 0.08, 11.0
-LEAST_STATED_GAIN, LEAST_STATED_SPREAD_HU = 0.04, 8.0  # where the header says that the rays end at the field's edge
-LEAST_DOUBTED_GAIN, LEAST_DOUBTED_SPREAD_HU = 0.25, 40.0  # streaks, and limbs that the prior misjudges, mimic less
-AIR, MOST_AIR = 0.06, 0.35  # a field that holds more air shows limbs, or cuts a trunk so little that only a rim counts
+# The least gain and spread in HU that count as cupping. Among 94 correct slices, of which half had another scale, more
+# contrast or more noise, the largest gain was 0.065.
+USUAL_BOUNDS = 0.08, 11.0
+STATED_BOUNDS = 0.04, 8.0  # where the header says that the rays end at the field's edge
+DOUBTED_BOUNDS = 0.25, 40.0  # streaks, and limbs that the prior misjudges, mimic less
+AIR = 0.06
+MOST_AIR = 0.35  # a field that holds more shows limbs, or cuts a trunk so little that only a rim counts
 LEAST_RIM_GAIN = -0.05  # a rim on one arm hardly changes the histogram
-FAINTEST_THIN_RIM, SHORTEST_RIM_MM = 0.15, 25.0  # skin is about 0.1 denser than the fat under it
+FAINTEST_RISE = 0.15  # of a rim above the tissue within; skin is about 0.1 denser than the fat under it
+SHORTEST_RIM_MM = 25.0  # or the radius of a smaller field
+RIM_DEPTHS_PIXELS = 1, 3, 8
+TISSUE = 0.7
 SOFT_TISSUE = 0.8, 1.2
-DENOISING_MM, HISTOGRAM_BLUR_HU = 1.4, 4.0
+FEWEST_PIXELS = 100  # of soft tissue, for a histogram
+DENOISING_MM = 1.4
+MOST_DENOISING = 0.02  # of the radius of a small field, whose bias more would blur
+HISTOGRAM_BLUR_HU = 4.0
+HISTOGRAM_REACH_HU = 1500
 SAME_CIRCLE = 0.95  # a field that reaches this share of the data collection radius ends where the rays do
 JITTER = 0.015  # how much a slice's fitted bias differs from its neighbours' by chance
 
-Guess = Callable[[int], Tensor]
-"""From a slice's index to an unbiased estimate of it, `[1, row, column]`."""
+StatedRays = Literal["complete", "truncated"] | None
 
 
-def stated_rays(stack: Stack, field: Field) -> Literal["complete", "truncated"] | None:
+def stated_rays(stack: Stack, field: Field) -> StatedRays:
     """What the header says of the rays: whether they reach well past the field, or end at its edge."""
     stated = stack.volume.fields
     if not stated or not stated.data_collection_diameter_mm:
@@ -54,6 +63,20 @@ def stated_rays(stack: Stack, field: Field) -> Literal["complete", "truncated"] 
     return "truncated" if shown_mm > same_mm else None
 
 
+def fit_bias(scan: CutScan, index: int, image: Tensor, guess: Tensor) -> Tensor:
+    """The coefficients of the bias that best explains a slice's difference from a guess at it."""
+    edge = scan.edge(index)
+    return edge.biases.fit(image - guess, edge.valid(image))
+
+
+def pooled_bias(scan: CutScan, index: int, fits: Mapping[int, Tensor]) -> Tensor:
+    """A slice's bias. Where that differs little from the neighbours', their mean is the better guess."""
+    edge = scan.edge(index)
+    shift = scan.pooled(index, fits) - fits[index]
+    change = mean_over(edge.biases.draw(shift) ** 2, edge.known[None])
+    return fits[index] + shift / (1 + change / JITTER**2)
+
+
 @dataclass(frozen=True)
 class Evidence:
     """What one slice says of a bias.
@@ -63,7 +86,7 @@ class Evidence:
         gain: By how much the entropy of the soft tissue's histogram falls without it.
         air: The share of the field that is air.
         rim: Whether the slice has the bright rim of rays that were not extrapolated.
-        unbiased: The slice without it.
+        unbiased: The slice without the bias.
     """
 
     spread_hu: float
@@ -74,73 +97,48 @@ class Evidence:
 
     @classmethod
     def of(cls, scan: CutScan, index: int, guess: Tensor) -> Evidence:
-        image, edge = scan.read(index), scan.edge(index)
-        fit = edge.biases.fit(image - guess, edge.valid(image))
-        unbiased, rim = edge.unbiased(image, fit, guess), edge.has_rim(image) or _has_thin_rim(scan, index, image)
+        image = scan.read(index)
+        edge = scan.edge(index)
+        fit = fit_bias(scan, index, image, guess)
         soft = edge.valid(image) & ~dilate((guess < SOFT_TISSUE[0]) | (guess > SOFT_TISSUE[1]) | ~edge.known)
+        spread_hu = gain = 0.0
+        if soft.sum() >= FEWEST_PIXELS:
+            smooth = edge.smoothed(image, min(DENOISING_MM, MOST_DENOISING * scan.field.radius_mm))[soft]
+            bias = edge.biases.draw(fit)[soft]
+            spread_hu = HU_PER_WATER * float(bias.std())
+            gain = _entropy(smooth) - _entropy(smooth - bias)
         air = float((guess < AIR)[:, edge.known].float().mean())
-        if soft.sum() < 100:
-            return cls(0, 0, air, rim, unbiased)
-        smooth = edge.smoothed(image, DENOISING_MM)[soft]
-        bias = edge.biases.draw(fit)[soft]
-        return cls(HU_PER_WATER * float(bias.std()), _entropy(smooth) - _entropy(smooth - bias), air, rim, unbiased)
+        rim = gain > LEAST_RIM_GAIN and _rises_to_rim(scan, index, image)
+        return cls(spread_hu, gain, air, rim, edge.unbiased(image, fit, guess))
 
 
-def _has_thin_rim(scan: CutScan, index: int, image: Tensor) -> bool:
-    """Whether most of the cut tissue brightens steadily in its last pixels. Bone does so only here and there."""
-    grid, directions = scan.stack.grid, scan.directions(spoke_angles(4 * SPOKES, image.device))
-    edge_mm = scan.edge_mm(index, directions)
-    depths_mm = max(grid.pixel_mm) * image.new_tensor([[1], [3], [8]])
-    last, near, within = sample(image, grid, scan.origin + directions * (edge_mm - depths_mm))
-    cut = (last > 0.7) & (within > 0.7)
-    if 2 * np.pi * (edge_mm * cut).mean() < SHORTEST_RIM_MM:
+def _rises_to_rim(scan: CutScan, index: int, image: Tensor) -> bool:
+    """Whether most of the cut tissue brightens toward the edge. A vertebra or a rib does so only here and there."""
+    spokes = scan.spokes(FINE_SPOKES)
+    edge_mm = scan.edge_mm(index, spokes)
+    depths_mm = max(scan.stack.grid.pixel_mm) * image.new_tensor(RIM_DEPTHS_PIXELS)[:, None]
+    last, near, within = scan.sample(image, spokes * (edge_mm - depths_mm))
+    cut = (last > TISSUE) & (within > TISSUE)
+    cut_mm = 2 * np.pi * (edge_mm * cut).mean()
+    if cut_mm < min(SHORTEST_RIM_MM, scan.field.radius_mm) or (last - within)[cut].median() < FAINTEST_RISE:
         return False
-    rises = (last - within).minimum(5 * (near - within)).minimum(3 * (last - near))
-    return bool(rises[cut].median() > FAINTEST_THIN_RIM)
+    # A rim steepens, with a fifth of its rise before `near` and a third after it, unless the grey scale clips it.
+    steady = torch.minimum(5 * (near - within), 3 * (last - near))
+    return bool(steady[cut].median() > FAINTEST_RISE) or scan.edge(index).has_rim(image)
 
 
 def _entropy(values: Tensor) -> float:
-    hu = (HU_PER_WATER * (values - values.median())).clamp(-1500, 1500).round().long() + 1500
-    counts = ndimage.gaussian_filter1d(np.bincount(hu.cpu().numpy(), minlength=3001).astype(float), HISTOGRAM_BLUR_HU)
-    return float(special.entr(counts / counts.sum()).sum())
+    hu = (HU_PER_WATER * (values - values.median())).clamp(-HISTOGRAM_REACH_HU, HISTOGRAM_REACH_HU).round().long()
+    counts = np.bincount(hu.cpu().numpy() + HISTOGRAM_REACH_HU, minlength=2 * HISTOGRAM_REACH_HU + 1)
+    shares = ndimage.gaussian_filter1d(counts / counts.sum(), HISTOGRAM_BLUR_HU)
+    return float(special.entr(shares).sum())
 
 
-def is_cupped(slices: list[Evidence], rays: str | None, *, streaked: bool) -> bool:
-    """The verdict on a volume. It rests on medians, so that more slices give a false bias no more chances.
-
-    A bright rim overrules the header, which registration may have copied from another scan.
-    """
-    if any(one.rim and one.gain > LEAST_RIM_GAIN for one in slices):
-        return True
-    if rays == "complete":
+def is_cupped(slices: list[Evidence], rays: StatedRays, *, streaked: bool) -> bool:
+    """Whether a volume without a rim is cupped. Medians decide, so more slices give a false bias no more chances."""
+    if rays == "complete" or not slices:
         return False
     gain, spread_hu, air = np.median([(one.gain, one.spread_hu, one.air) for one in slices], 0)
-    if streaked or air > MOST_AIR:
-        return bool(gain > LEAST_DOUBTED_GAIN and spread_hu > LEAST_DOUBTED_SPREAD_HU)
-    if rays == "truncated":
-        return bool(gain > LEAST_STATED_GAIN and spread_hu > LEAST_STATED_SPREAD_HU)
-    return bool(gain > LEAST_GAIN and spread_hu > LEAST_SPREAD_HU)
-
-
-class Biases:
-    """The fitted biases of a scan's slices."""
-
-    def __init__(self, scan: CutScan, guess: Guess) -> None:
-        self._scan, self._guess = scan, guess
-        self._fits: dict[int, Tensor] = {}
-
-    def __contains__(self, index: int) -> bool:
-        return index in self._fits
-
-    def fit(self, index: int) -> Tensor:
-        """Fit a slice's bias, and return the slice without it."""
-        image, edge, guess = self._scan.read(index), self._scan.edge(index), self._guess(index)
-        self._fits[index] = edge.biases.fit(image - guess, edge.valid(image))
-        return edge.unbiased(image, self._fits[index], guess)
-
-    def unbiased(self, index: int) -> Tensor:
-        """A slice without its bias. Where that differs little from the neighbours', their mean is the better guess."""
-        edge, own = self._scan.edge(index), self._fits[index]
-        shift = self._scan.pooled(index, self._fits) - own
-        change = mean_over(edge.biases.draw(shift) ** 2, edge.known[None])
-        return edge.unbiased(self._scan.read(index), own + shift / (1 + change / JITTER**2), self._guess(index))
+    bounds = STATED_BOUNDS if rays == "truncated" else USUAL_BOUNDS
+    least_gain, least_spread_hu = DOUBTED_BOUNDS if streaked or air > MOST_AIR else bounds
+    return bool(gain > least_gain and spread_hu > least_spread_hu)

@@ -13,13 +13,12 @@ from ..record import Result
 from ..tomo.geometry import Grid
 from ..volume.hounsfield import AIR_HU
 from ..volume.stack import Margins, Stack
-from ..volume.volume import Volume, check_memory
+from ..volume.volume import WHOLLY_GENERATED, Volume, check_memory
 from .field import Field
 
 WIDEST_PIXELS = 8192
 CLEARANCE_MM = 25.0  # of air around the patient, so that there is room to edit an outline that fell short
-ROUND_MM = 10.0
-GENERATED = 100
+ROUND_MM = 10.0  # a chosen width is a multiple of this
 
 
 def width_to_hold(reach_mm: float) -> float:
@@ -39,9 +38,10 @@ class Extension:
     """
 
     def __init__(self, stack: Stack, field: Field, fov_mm: float) -> None:
-        self._stack, self._field, self.fov_mm = stack, field, fov_mm
-        axes = zip(stack.grid.shape, stack.grid.pixel_mm, field.centre, strict=True)
-        self.margins = tuple((_lacking(fov_mm / 2 - at, n, mm), _lacking(fov_mm / 2 + at, n, mm)) for n, mm, at in axes)
+        self._stack = stack
+        self._field = field
+        self.fov_mm = fov_mm
+        self.margins = _margins(stack.grid, field, fov_mm)
         rows, columns = (n + sum(margin) for n, margin in zip(stack.grid.shape, self.margins, strict=True))
         if max(rows, columns) > WIDEST_PIXELS:
             raise LsrError(f"A field of {fov_mm:g} mm would be {max(rows, columns)} pixels wide. Choose a smaller one.")
@@ -66,7 +66,8 @@ class Extension:
 
     def write_inside(self, index: int, hu: np.ndarray, known: np.ndarray) -> np.ndarray:
         """Take a slice's new values in the known pixels of the scan's grid. Returns the change in its tissue, in HU."""
-        scale, stored = self._stack.scale, self._stack.voxels[index]
+        scale = self._stack.scale
+        stored = self._stack.voxels[index]
         known = known & ~scale.is_padding(stored)
         self._stack.upright(self.corrected.voxels)[index][self.window][known] = scale.from_hu(hu[known])
         tissue = known & (hu > AIR_HU / 2)
@@ -86,11 +87,23 @@ class Extension:
         return dataclasses.replace(before, volume=self.corrected, generated=self.generated, metal=implant)
 
 
+def padded(result: Result, stack: Stack, field: Field, fov_mm: float) -> Result:
+    """A result with nothing to extend, in a grid that reaches `fov_mm`. If its own does, it is not copied."""
+    if not np.any(_margins(stack.grid, field, fov_mm)):
+        return result
+    return Extension(stack.holding(result.volume), field, fov_mm).result(result)
+
+
 def keep_marks(marks: np.ndarray, earlier: np.ndarray) -> None:
     """Add an earlier map of generated voxels to a later one, except where that made the whole voxel anew."""
     for new, old in zip(marks, earlier, strict=True):
         if old.any():
-            np.copyto(new, old, where=(old > new) & (new < GENERATED))
+            np.copyto(new, old, where=(old > new) & (new < WHOLLY_GENERATED))
+
+
+def _margins(grid: Grid, field: Field, fov_mm: float) -> Margins:
+    axes = zip(grid.shape, grid.pixel_mm, field.centre, strict=True)
+    return tuple((_lacking(fov_mm / 2 - at, n, mm), _lacking(fov_mm / 2 + at, n, mm)) for n, mm, at in axes)
 
 
 def _lacking(reach_mm: float, pixels: int, pixel_mm: float) -> int:

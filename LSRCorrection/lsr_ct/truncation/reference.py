@@ -17,8 +17,8 @@ from ..tomo.geometry import Grid, centred
 from ..tomo.resampling import Resampler, blur, masked_blur
 from ..tomo.units import attenuation, hounsfield
 from ..volume.stack import Stack
-from ..volume.volume import COPIED
-from .extension import GENERATED, Extension
+from ..volume.volume import COPIED, WHOLLY_GENERATED
+from .extension import Extension
 from .registration import SHADING_MM, VOXEL_MM, Slices, contrast, detail, register
 from .scan import CutScan, places, sample
 
@@ -186,7 +186,7 @@ class Reference:
         planes[(slice(None), *extension.window)] = torch.stack([difference * both, both])
         step, weight = blur(planes, SEAM_MM / max(grid.pixel_mm)).cpu().numpy()[:, new]
         density = density[new] + density[new].clip(max=1) * step / (weight + 0.03)
-        return hounsfield(density), np.where(marks == GENERATED, GENERATED, COPIED)
+        return hounsfield(density), np.where(marks == WHOLLY_GENERATED, WHOLLY_GENERATED, COPIED)
 
     def used_slices(self) -> range:
         """The reference's slices from which the covered ones are copied."""

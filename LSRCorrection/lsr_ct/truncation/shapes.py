@@ -19,6 +19,7 @@ EXACT_PIXELS = 0.35  # how far the outline of a mask that a circle made wanders 
 RUN = 20  # points over which the steps of the pixels average out
 FEWEST_POINTS = 12
 TRIALS = 150
+NARROWER = 0.98  # of the full radius; stray pixels make slices differ by less
 FILLED_RECTANGLE = 0.97  # no body fills its bounding rectangle so well
 
 
@@ -71,7 +72,7 @@ class Field:
         if self.sides_mm:
             shape = f"a rectangle of {self.sides_mm[1]:.0f} x {self.sides_mm[0]:.0f} mm"
         source = {"given": "as given", "header": "from the header"}.get(self.source, f"found from its {self.source}")
-        narrows = any(0 < radius_mm < self.radius_mm for radius_mm, _ in self.slices)
+        narrows = any(0 < radius_mm < NARROWER * self.radius_mm for radius_mm, _ in self.slices)
         return (
             f"The field, {source}, is {shape} around ({left}, {posterior}) mm{' that narrows at the ends' * narrows}."
         )

@@ -7,18 +7,23 @@ comes from an earlier scan, or else from the prior. Inside the field it only ser
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 from torch import Tensor
 
 from ..prior.prior import Prior
+from ..prior.skin import load_skin
 from ..record import Advance, SliceRecord
 from ..settings import Settings
 from ..tomo.units import hounsfield
-from .cupping import Biases, Evidence, is_cupped, stated_rays
-from .extension import GENERATED, Extension, width_to_hold
-from .outline import Outliner, Painter
-from .outpainting import FIRST_VIEWS, Outpainter
+from ..volume.volume import WHOLLY_GENERATED
+from .cupping import Evidence, fit_bias, is_cupped, pooled_bias, stated_rays
+from .extension import Extension, width_to_hold
+from .outline import Outline, estimate_skin, join_outlines
+from .outpainting import FIRST_PASSES, Outpainter
+from .painting import Painter, typical_couch
 from .scan import CutScan
 
 if TYPE_CHECKING:
@@ -27,21 +32,6 @@ if TYPE_CHECKING:
 REPORTED_SLICES = 8  # encoded between two reports of progress
 SAMPLED_SLICES = 5
 EXTENDED = 0.05  # the share of generated voxels that shows an earlier extension; metal leaves fewer
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What a sample of the slices shows.
-
-    Attributes:
-        cupped: The inside is to be corrected.
-        unfit: Why the prior cannot be trusted with the slices that no reference covers, if so.
-        notes: Sentences for the user.
-    """
-
-    cupped: bool
-    unfit: str | None
-    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -55,7 +45,7 @@ class Extended:
 
 
 class Truncation:
-    """The correction of one volume: `judge`, `outline`, and then `assemble`. Each chosen slice advances by one.
+    """The correction of one volume, which `correct` carries out once.
 
     Args:
         prior: `None` for a classical method.
@@ -75,150 +65,194 @@ class Truncation:
         streaked: list[int],
         reference: Reference | None = None,
     ) -> None:
-        self._scan, self._settings, self._chosen, self._reference = scan, settings, chosen, reference
+        self._scan = scan
+        self._settings = settings
+        self._reference = reference
+        self._chosen = chosen
         self._cut = sorted(set(cut) & set(chosen))
         self._copied = set(reference.covered if reference else ())
         self._guessed = [index for index in self._cut if index not in self._copied]
         clean = sorted(set(cut) - set(streaked))
-        self._streaked, self._has_metal = not clean, len(clean) < len(cut)
+        self._all_streaked = not clean
+        self._has_metal = len(clean) < len(cut)
         self._sample = _spread(clean or cut)
-        self._biases = Biases(scan, self._guess)
         if prior:
             self._outpainter = Outpainter(prior, settings, scan)
+        self._fits: dict[int, Tensor] = {}
+        self._flattened: set[int] = set()
+        self._notes: list[str] = []
+        self._found: dict[str, float] = {}
+
+    def correct(self, advance: Advance) -> Extended:
+        """Each chosen slice advances by one."""
+        evidence = self._examine([i for i in self._sample if self._settings.is_learned or i in self._copied])
+        unfit = self._why_not_generate(evidence)
+        cupped = self._judge_inside({i: one for i, one in evidence.items() if not unfit or i in self._copied})
+        generated = [] if unfit else self._guessed
+        if unfit:
+            self._notes.append(f"{unfit}, so nothing was generated outside the field.")
+        if generated:
+            self._encode(cupped, advance)
+        if cupped:
+            self._flattened = set(self._guessed) - set(generated)
+            for index in sorted(set(self._cut) - self._flattened):
+                self._fits[index] = fit_bias(self._scan, index, self._scan.read(index), self._guess(index))
+                advance(0)
+        outlines = self._outlines(cupped, advance) if generated else {}
+        extension = self._widen(outlines)
+        slices = self._write(extension, outlines, lambda index: advance(int(index not in generated)))
+        return Extended(extension, slices, self._found, self._notes)
 
     def _guess(self, index: int) -> Tensor:
         if self._reference and index in self._copied:
             return self._reference.inside(index)
         return self._outpainter.inside(index)
 
+    def _image(self, index: int) -> Tensor:
+        """A slice with the values that it gets inside the field."""
+        image = self._scan.read(index)
+        edge = self._scan.edge(index)
+        if index in self._fits:
+            return edge.unbiased(image, pooled_bias(self._scan, index, self._fits), self._guess(index))
+        return edge.flattened(image) if index in self._flattened else image
+
     def _examine(self, indices: list[int]) -> dict[int, Evidence]:
         for index in indices:
             if index not in self._copied:
-                self._outpainter.look({index: FIRST_VIEWS})
+                self._outpainter.encode({index: FIRST_PASSES})
                 self._outpainter.search(index, self._scan.read)
         return {index: Evidence.of(self._scan, index, self._guess(index)) for index in indices}
 
-    def judge(self) -> Verdict:
-        settings, scan, guessed, unfit, notes = self._settings, self._scan, self._guessed, None, []
-        evidence = self._examine([index for index in self._sample if settings.is_learned or index in self._copied])
-        if guessed and not settings.is_learned:
-            unfit = "A finished volume holds no measured rays to extrapolate"
-        elif guessed:
-            own = {i: one for i, one in evidence.items() if i not in self._copied} or self._examine(_spread(guessed))
-            if cause := self._outpainter.why_not({index: one.unbiased for index, one in own.items()}):
-                unfit = f"The model does not fit this scan ({cause})"
-                evidence = {index: one for index, one in evidence.items() if index in self._copied}
-
-        rays, inside = stated_rays(scan.stack, scan.field), settings.inside
-        has_rim = bool(unfit) and any(scan.edge(index).has_rim(scan.read(index)) for index in self._sample)
-        marks = scan.stack.volume.generated
-        extended = marks is not None and (scan.stack.upright(marks)[self._sample] >= GENERATED).mean() > EXTENDED
-        if inside == "auto" and extended:
-            cupped = False
-        elif inside == "auto":
-            cupped = has_rim or (bool(evidence) and is_cupped(list(evidence.values()), rays, streaked=self._streaked))
-        else:
-            cupped = inside == "correct"
-        if not cupped:
-            cause = "The scan shows no bright rim" if not evidence else "The scan shows no clear cupping"
-            if inside == "keep":
-                cause = "The inside was to be kept"
-            elif extended:
-                cause = "An earlier run extended this scan"
-            elif rays == "complete":
-                cause = "The header says that the rays reached past this field"
-            elif self._streaked:
-                cause = "Metal hides whether the scan is cupped"
-            notes.append(f"{cause}, so every value inside the field was kept.")
-        if self._has_metal and not settings.metal and inside != "keep" and (cupped or rays != "complete"):
-            notes.append("Metal is in the way, so correct it in the same run (--metal on the command line).")
-        return Verdict(cupped, unfit, notes)
-
-    def outline(self, verdict: Verdict, advance: Advance) -> Outliner | None:
-        """Encode the slices that no reference covers, fit their biases, and estimate their outlines."""
-        guessed, cupped = self._guessed, verdict.cupped
-        if verdict.unfit or not guessed:
+    def _why_not_generate(self, evidence: dict[int, Evidence]) -> str | None:
+        """Why the prior cannot be trusted with the slices that no reference covers, if so."""
+        if not self._guessed:
             return None
-        outpainter, read = self._outpainter, self._biases.fit if cupped else self._scan.read
-        planned = outpainter.plan(guessed, biased=cupped)
-        for batch in (guessed[first : first + REPORTED_SLICES] for first in range(0, len(guessed), REPORTED_SLICES)):
-            outpainter.look({index: planned[index] for index in batch})
+        if not self._settings.is_learned:
+            return "A finished volume holds no measured rays to extrapolate"
+        own = {i: one for i, one in evidence.items() if i not in self._copied} or self._examine(_spread(self._guessed))
+        cause = self._outpainter.why_not({index: one.unbiased for index, one in own.items()})
+        return cause and f"The model does not fit this scan ({cause})"
+
+    def _judge_inside(self, evidence: dict[int, Evidence]) -> bool:
+        """Whether the inside is to be corrected. Sampled slices without a trusted guess can only show a rim."""
+        scan = self._scan
+        inside = self._settings.inside
+        rays = stated_rays(scan.stack, scan.field)
+        marks = scan.stack.volume.generated
+        sampled = (
+            evidence.get(index) or Evidence.of(scan, index, scan.edge(index).flattened(scan.read(index)))
+            for index in self._sample
+        )
+        if inside != "auto":
+            kept = "The inside was to be kept" if inside == "keep" else None
+        elif marks is not None and (scan.stack.upright(marks)[self._sample] >= WHOLLY_GENERATED).mean() > EXTENDED:
+            kept = "An earlier run extended this scan"
+        # A rim overrules the header, which registration may have copied from another scan.
+        elif any(one.rim for one in sampled) or is_cupped(list(evidence.values()), rays, streaked=self._all_streaked):
+            kept = None
+        elif rays == "complete":
+            kept = "The header says that the rays reached past this field"
+        elif self._all_streaked:
+            kept = "Metal hides whether the scan is cupped"
+        else:
+            kept = "The scan shows no clear cupping" if evidence else "The scan shows no bright rim"
+        if kept:
+            self._notes.append(f"{kept}, so every value inside the field was kept.")
+        if self._has_metal and not self._settings.metal and inside != "keep" and not (kept and rays == "complete"):
+            self._notes.append("Metal is in the way, so correct it in the same run (--metal on the command line).")
+        return not kept
+
+    def _encode(self, cupped: bool, advance: Advance) -> None:
+        """Have the prior's image made for the slices that no reference covers. Each advances by one."""
+
+        def unbiased(index: int) -> Tensor:
+            return Evidence.of(self._scan, index, self._guess(index)).unbiased if cupped else self._scan.read(index)
+
+        planned = self._outpainter.plan(self._guessed, biased=cupped)
+        for first in range(0, len(self._guessed), REPORTED_SLICES):
+            batch = self._guessed[first : first + REPORTED_SLICES]
+            self._outpainter.encode({index: planned[index] for index in batch})
             for index in batch:
-                outpainter.search(index, read)
+                self._outpainter.search(index, unbiased)
                 advance(1)
-        outliner = Outliner(self._scan, outpainter, cupped=cupped)
-        for index in guessed:
-            outliner.see(index, read(index))
+
+    def _outlines(self, cupped: bool, advance: Advance) -> dict[int, Outline]:
+        """Those that are sure enough to be drawn."""
+        network = load_skin(self._scan.backend.device)
+        skins = {}
+        for index in self._guessed:
+            prior = partial(self._outpainter.sample, index)
+            skins[index] = estimate_skin(network, self._scan, index, self._image(index), prior, cupped=cupped)
             advance(0)
-        return outliner
-
-    def _inside(self, index: int, verdict: Verdict) -> Tensor | None:
-        """A slice's new values inside the field, if it gets any."""
-        if index in self._biases:
-            return self._biases.unbiased(index)
-        if verdict.cupped and verdict.unfit and index in self._cut:
-            return self._scan.edge(index).flattened(self._scan.read(index))
-        return None
-
-    def _image(self, index: int, verdict: Verdict) -> Tensor:
-        inside = self._inside(index, verdict)
-        return self._scan.read(index) if inside is None else inside
-
-    def assemble(self, verdict: Verdict, outliner: Outliner | None, advance: Advance) -> Extended:
-        """Write each slice's inside and outside into a grid that holds the patient."""
-        settings, scan, reference, guessed = self._settings, self._scan, self._reference, self._guessed
-        slices, found, notes, unfit = [], {}, [], verdict.unfit
-        reported = len(guessed) if outliner else 0
-        if outliner and outliner.is_reliable:
-            found["outline_error_mm"] = outliner.error_mm
-            notes.append(f"The generated outline is expected to be off by about {max(1, outliner.error_mm):.0f} mm.")
-        elif outliner:
-            outliner, unfit = None, "The field shows too little of the outline"
-        if unfit:
-            notes.append(f"{unfit}, so nothing was generated outside the field.")
-        for index in self._copied.intersection(self._cut) if verdict.cupped else ():
-            self._biases.fit(index)
-            advance(0)
-
-        reaches_mm = [outliner.reach_mm(index, scan.centre) for index in guessed] if outliner else []
-        reach_mm = max([*reaches_mm, reference.reach_mm if reference else 0])
-        needed_mm = width_to_hold(max(reach_mm, scan.field.radius_mm * scan.field.circular)) if reach_mm else 0
-        extension = Extension(scan.stack, scan.field, settings.fov_mm or needed_mm)
-        if reach_mm:
-            found["fov_mm"] = extension.fov_mm
-        if 2 * reach_mm > extension.fov_mm:
-            notes.append(f"The patient reaches past the chosen {extension.fov_mm:g} mm, and needs {needed_mm:g}.")
-        painter = outliner and Painter(scan, extension, outliner, [self._image(i, verdict) for i in _spread(guessed)])
-
-        drawn, total_hu, count, largest_hu = set(guessed), 0.0, 0, 0.0
-        for done, index in enumerate(self._chosen):
-            inside, method, misfit_hu = self._inside(index, verdict), None, None
-            image = scan.read(index) if inside is None else inside
-            if inside is not None:
-                method = "lsr" if index in self._biases else "flatten"
-                change_hu = abs(
-                    extension.write_inside(
-                        index, hounsfield(inside[0]).cpu().numpy(), scan.edge(index).known.cpu().numpy()
-                    )
-                )
-                total_hu, count = total_hu + float(change_hu.sum()), count + change_hu.size
-                largest_hu = max(largest_hu, float(change_hu.max(initial=0)))
-            if reference and index in self._copied:
-                method = "reference"
-                extension.write_outside(index, *reference.outside(index, extension, image))
-            elif painter:
-                extension.write_outside(index, painter.paint(index, image, is_cut=index in drawn), GENERATED)
-                method, misfit_hu = "lsr", self._outpainter.misfit_hu(index, image)
-            steps = self._outpainter.steps.get(index, 0) if method == "lsr" else 0
-            entry = SliceRecord(index=index, task="truncation", method=method or "", misfit_hu=misfit_hu, steps=steps)
-            slices += [entry] if method else []
-            advance(done >= reported)
-        if count:
-            found |= {"inside_change_hu": total_hu / count, "largest_inside_change_hu": largest_hu}
-            notes.append(
-                f"Removing cupping changed tissue by {total_hu / count:.0f} HU on average, {largest_hu:.0f} at most."
+        outlines = join_outlines(self._scan, skins)
+        if outlines:
+            self._found["outline_error_mm"] = error_mm = float(np.mean([one.error_mm for one in outlines.values()]))
+            self._notes.append(f"The generated outline is expected to be off by about {max(1, error_mm):.0f} mm.")
+        if unsure := len(skins) - len(outlines):
+            where = f" in {unsure} of {len(skins)} slices" if outlines else ""
+            self._notes.append(
+                f"The field shows too little of the outline{where}, so nothing was generated outside the field"
+                f"{' there' if outlines else ''}."
             )
-        return Extended(extension, slices, found, notes)
+        return outlines
+
+    def _widen(self, outlines: dict[int, Outline]) -> Extension:
+        """The scan in a grid that holds the patient, unless its width was chosen."""
+        scan = self._scan
+        reaches_mm = [outline.reach_mm(scan) for outline in outlines.values()]
+        reach_mm = max([*reaches_mm, self._reference.reach_mm if self._reference else 0])
+        needed_mm = width_to_hold(max(reach_mm, scan.field.radius_mm * scan.field.circular)) if reach_mm else 0
+        extension = Extension(scan.stack, scan.field, self._settings.fov_mm or needed_mm)
+        if reach_mm:
+            self._found["fov_mm"] = extension.fov_mm
+        if 2 * reach_mm > extension.fov_mm:
+            self._notes.append(f"The patient reaches past the chosen {extension.fov_mm:g} mm, and needs {needed_mm:g}.")
+        return extension
+
+    def _write(self, extension: Extension, outlines: dict[int, Outline], finished: Advance) -> list[SliceRecord]:
+        """Write each chosen slice's inside and outside. `finished` is called with its index."""
+        scan = self._scan
+        painted: set[int] = set()
+        if outlines:
+            couch = typical_couch(scan, {index: self._image(index) for index in _spread(list(outlines))}, outlines)
+            painter = Painter(scan, extension, outlines, couch)
+            painted = (set(self._chosen) - set(self._guessed)) | set(outlines)
+        records = []
+        changes = []  # for each slice: the sum, the count and the largest of its tissue's changes in HU
+        for index in self._chosen:
+            image = self._image(index)
+            method = "lsr" if index in self._fits else "flatten" if index in self._flattened else None
+            misfit_hu = None
+            if method:
+                known = scan.edge(index).known.cpu().numpy()
+                change_hu = abs(extension.write_inside(index, hounsfield(image[0]).cpu().numpy(), known))
+                changes.append((change_hu.sum(), change_hu.size, change_hu.max(initial=0)))
+            if self._reference and index in self._copied:
+                method = "reference"
+                extension.write_outside(index, *self._reference.outside(index, extension, image))
+            elif index in painted:
+                method = "lsr"
+                misfit_hu = self._outpainter.misfit_hu(index, image)
+                hu = painter.paint(index, image, partial(self._outpainter.sample, index))
+                extension.write_outside(index, hu, WHOLLY_GENERATED)
+            if method:
+                steps = self._outpainter.steps.get(index, 0) if method == "lsr" else 0
+                records.append(
+                    SliceRecord(index=index, task="truncation", method=method, misfit_hu=misfit_hu, steps=steps)
+                )
+            finished(index)
+        self._report_change(np.array(changes, float).reshape(-1, 3))
+        return records
+
+    def _report_change(self, changes: np.ndarray) -> None:
+        total_hu, count, _ = changes.sum(0)
+        if count:
+            mean_hu = float(total_hu / count)
+            largest_hu = float(changes[:, 2].max())
+            self._found |= {"inside_change_hu": mean_hu, "largest_inside_change_hu": largest_hu}
+            self._notes.append(
+                f"Removing cupping changed tissue by {mean_hu:.0f} HU on average, {largest_hu:.0f} at most."
+            )
 
 
 def _spread(indices: list[int]) -> list[int]:
