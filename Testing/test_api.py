@@ -97,3 +97,9 @@ def test_a_mask_image_is_placed_by_its_geometry():
 def test_a_wrong_argument_is_named(call, cause):
     with pytest.raises(LsrError, match=cause):
         call()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows fails the allocation itself")
+def test_a_result_that_cannot_fit_into_memory_is_refused_before_the_work():
+    with pytest.raises(LsrError, match="GiB of memory"):
+        sinogram(np.broadcast_to(RAYS[:1], (10**6, *RAYS.shape[1:])), GEOMETRY, size=4096)

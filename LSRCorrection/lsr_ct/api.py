@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
@@ -19,8 +20,8 @@ from .io.read import place_mask, read_volume
 from .io.write import Outputs
 from .pipelines.volume import correct
 from .record import Progress, Result, silent
-from .settings import Settings
-from .volume.volume import Volume, check_shape, check_volume
+from .settings import SINOGRAM_SIZE, Settings
+from .volume.volume import Volume, check_memory, check_shape, check_volume
 
 if TYPE_CHECKING:
     from .tomo.geometry import ConeGeometry, ScanGeometry
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 VolumeLike = sitk.Image | np.ndarray | Volume
 Spacing = tuple[float, float, float]
 
-DEFAULT_SIZE = 512
 _ONLY_FOR_METAL = ("threshold_hu",)
 _ONLY_FOR_TRUNCATION = ("fov_mm", "size", "inside")
 _ONLY_FOR_VOLUMES = ("fom_radius_mm", "fom_centre_mm", "inside", "slices", "air", "water")
@@ -142,6 +142,7 @@ def correct_sinogram(
 
     _require("geometry", geometry, ScanGeometry, "a ScanGeometry, or call correct_projections for a cone")
     chosen, size = _ray_settings(sinogram, settings, size, measured, progress)
+    check_memory(2 * math.prod(sinogram.shape[:-2]) * size**2)
     return retrying(paper.correct_sinogram if chosen.as_published else correct_sinogram, chosen)(
         sinogram, geometry, chosen, size=size, measured=measured, keep_sinogram=keep_sinogram, progress=progress
     )
@@ -215,7 +216,7 @@ def _ray_settings(
     sizes = {given for given in (size, chosen.size) if given is not None}
     if len(sizes) > 1:
         raise LsrError(f"size is {size} and settings.size is {chosen.size}. Give one of them.")
-    return chosen, int(sizes.pop()) if sizes else DEFAULT_SIZE
+    return chosen, int(sizes.pop()) if sizes else SINOGRAM_SIZE
 
 
 def _settings(settings: Settings | None, **task: Any) -> Settings:
@@ -251,7 +252,6 @@ def _volume(scan: VolumeLike, spacing_mm: Spacing | None) -> Volume:
             raise LsrError("A Volume holds an array of voxels and a 4 x 4 array. Make it with Volume.from_array.")
         volume = scan
     else:
-        check_shape((1,) * (3 - scan.GetDimension()) + scan.GetSize()[::-1])
         volume = Volume.from_image(scan)
     check_volume(volume)
     return volume
@@ -268,7 +268,6 @@ def _marked(mask: VolumeLike, scan: Volume, placed: bool) -> np.ndarray:
     """The mask on the scan's voxels. `placed` is false for a scan that came without a place in the patient."""
     _require("mask", mask, VolumeLike, "an array, a SimpleITK image or a Volume")
     if isinstance(mask, sitk.Image):
-        check_shape((1,) * (3 - mask.GetDimension()) + mask.GetSize()[::-1])
         mask = Volume.from_image(mask)
     if isinstance(mask, Volume) and placed:
         return place_mask(mask, scan, "The mask")

@@ -24,7 +24,7 @@ from .metal.correction import MOST_REPLACED
 from .metal.segmentation import RIM_PIXELS, MetalFinder, finder_in
 from .metal.trace import Trace, virtual_rays
 from .prior.prior import Prior
-from .record import Progress, Record, Result, SliceRecord, silent
+from .record import Progress, Record, Result, SliceRecord, Task, silent
 from .settings import Settings
 from .tomo.backends import Backend
 from .tomo.completion import Completion
@@ -91,7 +91,7 @@ class Inpainter:
         """X D(z)."""
         return self._projector.project(self._prior.decode(latents))
 
-    def inpaint(self, index: int, task: str, sinogram: Tensor, mask: Tensor) -> Tensor:
+    def inpaint(self, index: int, task: Task, sinogram: Tensor, mask: Tensor) -> Tensor:
         """p of slice `index`, from q and M."""
         settings = self._record.settings
         steps = FIRST_STEPS if settings.steps is None else settings.steps
@@ -144,7 +144,7 @@ def correct_sinogram(
     for index in range(len(scan)):
         progress(index, len(scan))
         given, mask = scan.read([index], backend.device)
-        task = "truncation" if scan.truncated else "missing-rays"
+        task: Task = "truncation" if scan.truncated else "missing-rays"
         implant = torch.zeros_like(reconstructed)
         if metal and index in metal.slices:
             trace, implant = metal.in_slice(index)

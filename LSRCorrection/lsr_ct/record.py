@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from .errors import LsrError
-from .settings import Settings
+from .settings import Method, Settings
 
 if TYPE_CHECKING:
     import numpy as np
@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 VERSION = "0.1.0"
 """The release number, which the package, the extension and every record share."""
 RECORD_VERSION = 2
-LEFT = {"no-streaks": "the metal casts no streaks", "no-evidence": "no method can be trusted"}
+
+Task = Literal["metal", "truncation", "missing-rays"]
+SliceMethod = Literal[Method, "flatten", "reference"]  # The last two flatten a rim, and copy from an earlier scan.
+Reason = Literal["no-streaks", "no-evidence"]
+LEFT: dict[Reason, str] = {"no-streaks": "the metal casts no streaks", "no-evidence": "no method can be trusted"}
 """Why a slice with metal may be left as it is."""
 
 Progress = Callable[[int, int], None]
@@ -40,21 +44,24 @@ class SliceRecord:
 
     Attributes:
         index: The slice's place along the scan axis, in storage order.
-        task: `metal`, `truncation` or `missing-rays`.
         method: What corrected it. It differs from the settings' method where the prior did not fit.
         misfit_hu: How far the prior's image stays from the trusted data; `None` for a classical method.
         steps: Search steps spent.
     """
 
     index: int
-    task: str
-    method: str
+    task: Task
+    method: SliceMethod
     misfit_hu: float | None = None
     steps: int = 0
 
 
 def slice_records(
-    indices: list[int], task: str, method: str, misfits_hu: Tensor | None = None, steps: list[int] | None = None
+    indices: list[int],
+    task: Task,
+    method: SliceMethod,
+    misfits_hu: Tensor | None = None,
+    steps: list[int] | None = None,
 ) -> list[SliceRecord]:
     """One for each slice of a batch."""
     misfits = [None] * len(indices) if misfits_hu is None else [round(value, 1) for value in misfits_hu.tolist()]
@@ -82,7 +89,7 @@ class Record:
     seconds: float = 0.0
     found: dict[str, float | list[float]] = field(default_factory=dict)
     slices: list[SliceRecord] = field(default_factory=list)
-    slices_left: dict[str, list[int]] = field(default_factory=dict)
+    slices_left: dict[Reason, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -93,7 +100,7 @@ class Record:
         """Say which of the slices with metal were corrected by what, and which were left."""
         methods = {entry.index: entry.method for entry in self.slices if entry.task == "metal"}
         untrusted = set(with_metal) - methods.keys() - set(without_streaks)
-        left = {"no-streaks": without_streaks, "no-evidence": untrusted}
+        left: dict[Reason, Collection[int]] = {"no-streaks": without_streaks, "no-evidence": untrusted}
         self.slices_left = {reason: sorted(indices) for reason, indices in left.items() if indices}
         source = f"from {self.found['threshold_hu']:.0f} HU" if "threshold_hu" in self.found else "as marked"
         self.notes.append(f"Metal, {source}, lies in {_slices(with_metal)}.")

@@ -17,14 +17,16 @@ from .errors import LsrError
 
 MetalMethod = Literal["lsr", "nmar", "linear"]
 TruncationMethod = Literal["lsr", "water-cylinder", "adt"]
+Method = Literal[MetalMethod, TruncationMethod]
 DeviceName = Literal["auto", "cpu", "cuda"]
 ProjectorName = Literal["torch", "astra"]
 FilterName = Literal["shepp-logan", "ram-lak", "cosine", "hamming", "hann"]
 
 SETTINGS_VERSION = 1
-METAL_METHODS: tuple[str, ...] = get_args(MetalMethod)
-TRUNCATION_METHODS: tuple[str, ...] = get_args(TruncationMethod)
+METAL_METHODS: tuple[MetalMethod, ...] = get_args(MetalMethod)
+TRUNCATION_METHODS: tuple[TruncationMethod, ...] = get_args(TruncationMethod)
 SIZES = 8, 4096  # pixels along a side of a result
+SINOGRAM_SIZE = 512
 SINOGRAM_FOV_MM = 500.0  # the field of most scanners
 
 
@@ -71,7 +73,7 @@ class Settings:
     slices: tuple[int, int] | None = None
     air: float | None = None
     water: float | None = None
-    method: Literal[MetalMethod, TruncationMethod] = "lsr"
+    method: Method = "lsr"
     recipe: Literal["default", "paper"] = "default"
     start: Literal["previous", "encoder", "random"] = "previous"
     steps: int | None = None
@@ -112,7 +114,7 @@ class Settings:
         """Whether `paper.py` does the work. A classical method has no recipe."""
         return self.recipe == "paper" and self.is_learned
 
-    def method_for(self, methods: tuple[str, ...]) -> str:
+    def method_for(self, methods: tuple[Method, ...]) -> Method:
         """The method for the task that has these. Where both tasks run, a classical choice is classical for both."""
         if self.method in methods:
             return self.method

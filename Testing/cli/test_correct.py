@@ -70,7 +70,7 @@ def test_every_setting_has_an_option():
     assert (given.fom_centre_mm, given.slices, given.air, given.threshold_hu) == ((-3, 4.5), (2, 7), -900, 2000)
     assert [f.name for f in dataclasses.fields(given) if getattr(given, f.name) == f.default] == ["filter"]
     arguments = build_parser().parse_args(["sinogram", "a", "b", "--scan-geometry", "g", "--filter", "hann"])
-    assert settings_from(arguments) == Settings(filter="hann", size=512)
+    assert settings_from(arguments) == Settings(filter="hann")
 
 
 def test_metal_writes_the_volume_the_map_and_the_record(folder, capsys):

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..cohort import FORMATS
-from ..errors import LsrError
-from ..settings import METAL_METHODS
+from ..device import retrying
+from ..errors import ChoiceError, LsrError, NextSteps, PhaseChoiceError, SeriesChoiceError, SpacingError, worded
+from ..settings import METAL_METHODS, SINOGRAM_FOV_MM, SINOGRAM_SIZE
 from . import options
 
 if TYPE_CHECKING:
+    from ..io.provenance import StoredVolume
     from ..io.write import Outputs
 
 VOLUME_EXAMPLES = {
@@ -35,6 +37,12 @@ BATCH_EXAMPLES = {
     "metal": ["lsr batch metal scans results"],
     "truncation": ["lsr batch truncation scans results --metal --format nifti"],
 }
+FIELD_SETTINGS = "fom_radius_mm", "fom_centre_mm"
+REFERENCE_STEPS: NextSteps = {
+    SeriesChoiceError: "Choose the reference's with --reference-series.",
+    PhaseChoiceError: "Choose the reference's with --reference-phase.",
+    SpacingError: "Save the reference as NRRD, NIfTI or MetaImage.",
+}
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -50,8 +58,8 @@ def _add_tasks(
     purpose = "remove metal artifacts from a finished volume"
     metal = options.add_command(subparsers, "metal", purpose, *examples["metal"])
     metal.set_defaults(metal=True)
-    options.add_threshold_option(metal)
-    options.add_field_options(metal)
+    options.add_settings(metal, "threshold_hu")
+    options.add_settings(metal.add_argument_group("field"), *FIELD_SETTINGS)
     options.add_volume_options(metal)
     options.add_engine_options(metal, METAL_METHODS)
 
@@ -59,8 +67,8 @@ def _add_tasks(
     truncation = options.add_command(subparsers, "truncation", purpose, *examples["truncation"])
     truncation.set_defaults(truncation=True)
     truncation.add_argument("--metal", action="store_true", help="remove metal artifacts too")
-    options.add_threshold_option(truncation)
-    options.add_extension_options(options.add_field_options(truncation))
+    options.add_settings(truncation, "threshold_hu")
+    options.add_settings(truncation.add_argument_group("field"), *FIELD_SETTINGS, "fov_mm", "size", "inside")
     options.add_volume_options(truncation)
     options.add_engine_options(truncation)
     return {"metal": metal, "truncation": truncation}
@@ -91,7 +99,8 @@ def _register_volume(subparsers: argparse._SubParsersAction) -> None:
 
 
 def _run_volume(arguments: argparse.Namespace) -> None:
-    from ..cohort.files import Inputs, correct_file
+    from ..io.read import read_mask, read_volume
+    from ..pipelines.volume import correct
 
     settings = options.settings_from(arguments)
     if arguments.mask and settings.threshold_hu is not None:
@@ -99,20 +108,25 @@ def _run_volume(arguments: argparse.Namespace) -> None:
     for name, needed in (("structure", "mask"), ("reference_series", "reference"), ("reference_phase", "reference")):
         if getattr(arguments, name) is not None and getattr(arguments, needed) is None:
             raise LsrError(f"--{name.replace('_', '-')} chooses a part of the {needed}. Give --{needed} too.")
-    inputs = Inputs(
-        arguments.input,
-        series=arguments.series,
-        phase=arguments.phase,
-        spacing_mm=arguments.spacing and tuple(arguments.spacing),
-        mask=arguments.mask,
-        structure=arguments.structure,
-        reference=arguments.reference,
-        reference_series=arguments.reference_series,
-        reference_phase=arguments.reference_phase,
-    )
+    scan = read_volume(arguments.input, arguments.series, arguments.phase, arguments.spacing)
+    reference = _read_reference(arguments) if arguments.reference else None
+    inputs = [arguments.input, arguments.mask, arguments.reference, *settings.weights_files]
+    outputs = _outputs(arguments, sheet=arguments.sheet)
+    outputs.check([*inputs, *(reference.files if reference else ())], scan)
+    mask = read_mask(arguments.mask, scan, arguments.structure) if arguments.mask else None
     with options.progress_bar(arguments.task) as progress:
-        result = correct_file(inputs, _outputs(arguments, sheet=arguments.sheet), settings, progress)
+        result = retrying(correct, settings)(scan, settings, mask=mask, reference=reference, progress=progress)
+        outputs.write(result, scan)
     print(result.record.summary(), f"Wrote {arguments.output}")
+
+
+def _read_reference(arguments: argparse.Namespace) -> StoredVolume:
+    from ..io.read import read_volume
+
+    try:
+        return read_volume(arguments.reference, arguments.reference_series, arguments.reference_phase)
+    except ChoiceError as error:
+        raise LsrError(worded(error, REFERENCE_STEPS)) from error
 
 
 def _outputs(arguments: argparse.Namespace, sheet: Path | None = None, sinogram: Path | None = None) -> Outputs:
@@ -138,10 +152,9 @@ def _register_sinogram(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--geometry", "--scan-geometry", type=Path, required=True, metavar="FILE", help=text)
     parser.add_argument("--measured", type=Path, metavar="FILE", help="a .npy mask that is true for measured rays")
     parser.add_argument("--metal", action="store_true", help="find the metal and replace the rays through it")
-    parser.add_argument("--size", type=int, default=512, metavar="PIXELS", help="the result's width (default: 512)")
-    options.add_fov_option(parser)
-    options.add_threshold_option(parser)
-    options.add_choice(parser, "filter", "the reconstruction filter")
+    options.add_setting(parser, "size", f"the result's width (default: {SINOGRAM_SIZE})")
+    options.add_setting(parser, "fov_mm", f"width of the result's field (default: {SINOGRAM_FOV_MM:g})")
+    options.add_settings(parser, "threshold_hu", "filter")
     options.add_engine_options(parser)
     outputs = options.add_output_options(parser)
     outputs.add_argument("--completed", type=Path, metavar="FILE", help="also write the completed sinogram, as .npy")
@@ -152,7 +165,6 @@ def _run_sinogram(arguments: argparse.Namespace) -> None:
     from ..api import correct_projections, correct_sinogram
     from ..io.sinograms import read_geometry, read_measured, read_sinogram
     from ..tomo.geometry import ConeGeometry
-    from ..volume.volume import check_memory
 
     settings = options.settings_from(arguments)
     sinogram = read_sinogram(arguments.input)
@@ -165,7 +177,6 @@ def _run_sinogram(arguments: argparse.Namespace) -> None:
         if isinstance(geometry, ConeGeometry):
             result = correct_projections(sinogram, geometry, settings, progress=progress, **choices)
         else:
-            check_memory(2 * len(sinogram) * arguments.size**2)
             result = correct_sinogram(sinogram, geometry, settings, progress=progress, **choices)
         outputs.write(result)
     print(result.record.summary(), f"Wrote {arguments.output}")

@@ -20,6 +20,52 @@ from ..settings import CHOICES, Settings
 DEFAULTS = Settings()
 METAL_OPTIONS = {"threshold_hu": "--threshold", "mask": "--mask", "metal_map": "--metal-map"}
 BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
+HELP = {
+    "threshold_hu": "every voxel at or above this is metal (default: found from the scan)",
+    "fom_radius_mm": "radius of the field of measurement (default: found from the scan)",
+    "fom_centre_mm": "its centre in DICOM patient coordinates, in mm",
+    "fov_mm": "width of the result's field (default: wide enough for the patient)",
+    "size": "pixels along each side, for planning systems that need a square matrix",
+    "inside": "whether to remove cupping inside the field; auto does so only on evidence of it",
+    "slices": "correct only these slices, counted from 0; both ends are included",
+    "air": "grey value of air, for a volume that is not in HU",
+    "water": "grey value of water, likewise",
+    "method": "the learned prior, or a classical method",
+    "recipe": "paper runs the method as published",
+    "start": "where each slice's search begins",
+    "steps": "the most search steps for a slice",
+    "seed": "seed of the random start",
+    "device": "auto takes CUDA if it works",
+    "projector": "astra needs the extra of that name",
+    "filter": "the reconstruction filter",
+    "model": "a model file to use in place of the bundled one",
+    "refiner": "likewise for the network that finishes a metal correction",
+}
+
+
+def _slice_range(text: str) -> tuple[int, int]:
+    first, colon, last = text.replace("-", ":").partition(":")
+    try:
+        return int(first), int(last if colon else first)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a slice or a range such as 10:40") from None
+
+
+# How each setting is typed, unless its own type lists the choices.
+VALUES: dict[str, dict[str, Any]] = {
+    "threshold_hu": {"type": float, "metavar": "HU"},
+    "fom_centre_mm": {"type": float, "metavar": ("LEFT", "POSTERIOR"), "nargs": 2},
+    "size": {"type": int, "metavar": "PIXELS"},
+    "slices": {"type": _slice_range, "metavar": "FIRST:LAST"},
+    "fom_radius_mm": {"type": float, "metavar": "MM"},
+    "fov_mm": {"type": float, "metavar": "MM"},
+    "air": {"type": float, "metavar": "GREY"},
+    "water": {"type": float, "metavar": "GREY"},
+    "steps": {"type": int, "metavar": "N"},
+    "seed": {"type": int, "metavar": "N"},
+    "model": {"metavar": "FILE"},
+    "refiner": {"metavar": "FILE"},
+}
 
 
 @contextmanager
@@ -49,70 +95,32 @@ def add_command(
     )
 
 
+def add_setting(group: argparse._ActionsContainer, name: str, text: str, choices: Sequence[str] = ()) -> None:
+    """The option of a field of `Settings`, which is named like it without the unit: `--fov` for `fov_mm`."""
+    flag = "--" + name.removesuffix("_mm").removesuffix("_hu").replace("_", "-")
+    spellings = dict.fromkeys((flag, flag.replace("centre", "center")))
+    if (default := getattr(DEFAULTS, name)) is not None:
+        text += f" (default: {default})"
+    value = VALUES.get(name) or {"choices": choices or CHOICES[name]}
+    group.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, help=text, **value)
+
+
+def add_settings(group: argparse._ActionsContainer, *names: str) -> None:
+    for name in names:
+        add_setting(group, name, HELP[name])
+
+
 def add_engine_options(parser: argparse.ArgumentParser, methods: Sequence[str] = CHOICES["method"]) -> None:
     """How the search runs. An empty `methods` leaves `--method` out."""
-    group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
+    group = parser.add_argument_group("engine")
     if methods:
-        group.add_argument("--method", choices=methods, help="lsr (default), or a classical method")
-    add_choice(group, "recipe", "paper runs the method as published")
-    add_choice(group, "start", "where each slice's search begins")
-    group.add_argument("--steps", type=int, metavar="N", help="the most search steps for a slice")
-    group.add_argument("--seed", type=int, metavar="N", help=f"seed of the random start (default: {DEFAULTS.seed})")
-    add_choice(group, "device", "auto takes CUDA if it works")
-    add_choice(group, "projector", "astra needs the extra of that name")
-    group.add_argument("--model", metavar="FILE", help="a model file to use in place of the bundled one")
-    group.add_argument("--refiner", metavar="FILE", help="likewise for the network that finishes a metal correction")
+        add_setting(group, "method", HELP["method"], methods)
+    add_settings(group, "recipe", "start", "steps", "seed", "device", "projector", "model", "refiner")
 
 
 def add_volume_options(parser: argparse.ArgumentParser) -> None:
     """How to take a finished volume."""
-    group = parser.add_argument_group("input", argument_default=argparse.SUPPRESS)
-    text = "correct only these slices, counted from 0; both ends are included"
-    group.add_argument("--slices", type=_slice_range, metavar="FIRST:LAST", help=text)
-    group.add_argument("--air", type=float, metavar="GREY", help="grey value of air, for a volume that is not in HU")
-    group.add_argument("--water", type=float, metavar="GREY", help="grey value of water, likewise")
-
-
-def add_field_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    """The field that was measured."""
-    group = parser.add_argument_group("field", argument_default=argparse.SUPPRESS)
-    group.add_argument(
-        "--fom-radius",
-        dest="fom_radius_mm",
-        type=float,
-        metavar="MM",
-        help="radius of the field of measurement (default: found from the scan)",
-    )
-    group.add_argument(
-        "--fom-centre",
-        "--fom-center",
-        dest="fom_centre_mm",
-        type=float,
-        nargs=2,
-        metavar=("LEFT", "POSTERIOR"),
-        help="its centre in DICOM patient coordinates, in mm",
-    )
-    return group
-
-
-def add_extension_options(group: argparse._ActionsContainer) -> None:
-    """What becomes of the field of a truncated volume."""
-    add_fov_option(group, "wide enough for the patient")
-    text = "pixels along each side, for planning systems that need a square matrix"
-    group.add_argument("--size", type=int, metavar="PIXELS", default=argparse.SUPPRESS, help=text)
-    add_choice(group, "inside", "whether to remove cupping inside the field; auto does so only on evidence of it")
-
-
-def add_fov_option(group: argparse._ActionsContainer, default: str = "500") -> None:
-    text = f"width of the result's field (default: {default})"
-    group.add_argument("--fov", dest="fov_mm", type=float, metavar="MM", default=argparse.SUPPRESS, help=text)
-
-
-def add_threshold_option(group: argparse._ActionsContainer) -> None:
-    text = "every voxel at or above this is metal (default: found from the scan)"
-    group.add_argument(
-        "--threshold", dest="threshold_hu", type=float, metavar="HU", default=argparse.SUPPRESS, help=text
-    )
+    add_settings(parser.add_argument_group("input"), "slices", "air", "water")
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -137,17 +145,3 @@ def settings_from(arguments: argparse.Namespace, **fixed: Any) -> Settings:
         if getattr(arguments, name, None) is not None and not settings.metal:
             raise LsrError(f"{option} is about metal, but metal is not being corrected. Add --metal.")
     return settings
-
-
-def add_choice(group: argparse._ActionsContainer, name: str, text: str) -> None:
-    """The option of a setting whose type lists its values."""
-    text = f"{text} (default: {getattr(DEFAULTS, name)})"
-    group.add_argument(f"--{name}", choices=CHOICES[name], default=argparse.SUPPRESS, help=text)
-
-
-def _slice_range(text: str) -> tuple[int, int]:
-    first, colon, last = text.replace("-", ":").partition(":")
-    try:
-        return int(first), int(last if colon else first)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a slice or a range such as 10:40") from None

@@ -1,4 +1,12 @@
 """Correct every scan under a folder, here or on a Dask cluster."""
 
-FORMATS = {"dicom": "dicom", "nrrd": "corrected.nrrd", "nifti": "corrected.nii.gz", "mha": "corrected.mha"}
-"""The formats of a result, and its name in each."""
+from typing import Literal
+
+Format = Literal["dicom", "nrrd", "nifti", "mha"]
+FORMATS: dict[Format, str] = {
+    "dicom": "dicom",
+    "nrrd": "corrected.nrrd",
+    "nifti": "corrected.nii.gz",
+    "mha": "corrected.mha",
+}
+"""The name of a result in each format."""

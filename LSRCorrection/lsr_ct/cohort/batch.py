@@ -16,6 +16,7 @@ from ..io.find import Source, find_scans
 from ..io.outputs import PARTIAL_PREFIX, check_apart, check_writable
 from ..record import Progress, silent
 from ..settings import Settings
+from . import Format
 from .job import Job, Outcome
 from .summary import read_summary, write_summary
 from .workers import run_locally, run_on_cluster
@@ -30,7 +31,7 @@ def correct_cohort(
     target: Path,
     settings: Settings,
     *,
-    format: str | None = None,
+    format: Format | None = None,
     force: bool = False,
     scheduler: str | None = None,
     progress: Progress = silent,
@@ -39,7 +40,7 @@ def correct_cohort(
     """Correct every scan below `source` into a folder of its own below `target`, and write the summary table.
 
     Args:
-        format: A key of `FORMATS`. By default each result has its input's format.
+        format: By default each result has its input's format.
         force: Replace results that came from other settings or another input.
         scheduler: The address of a Dask scheduler to run on.
         progress: Counts the scans that need work.
@@ -90,7 +91,7 @@ def _alone_in(target: Path) -> Iterator[None]:
         yield
 
 
-def _plan(source: Path, target: Path, settings: Settings, format: str | None, force: bool) -> list[Job]:
+def _plan(source: Path, target: Path, settings: Settings, format: Format | None, force: bool) -> list[Job]:
     if not source.is_dir():
         raise LsrError(f"There is no folder {source}. Give the folder that holds the scans.")
     check_apart(target, [source])
@@ -110,8 +111,8 @@ def _plan(source: Path, target: Path, settings: Settings, format: str | None, fo
     ]
 
 
-def _format(scan: Source) -> str:
-    endings = {".nii": "nifti", ".gz": "nifti", ".mha": "mha", ".mhd": "mha"}
+def _format(scan: Source) -> Format:
+    endings: dict[str, Format] = {".nii": "nifti", ".gz": "nifti", ".mha": "mha", ".mhd": "mha"}
     return "dicom" if scan.series else endings.get(scan.path.suffix.lower(), "nrrd")
 
 

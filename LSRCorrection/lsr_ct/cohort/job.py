@@ -10,17 +10,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from ..device import retrying
 from ..errors import LsrError, explain
 from ..io.find import Source
 from ..io.outputs import atomic_path, partial_folder
 from ..io.write import Outputs
 from ..record import VERSION, Record
 from ..settings import Settings
-from ..volume.volume import GapError
-from . import FORMATS
-from .files import Inputs, correct_file
+from ..volume.volume import GapError, plan_even_slices
+from . import FORMATS, Format
 
 RECORD_FILE = "record.json"
 JOB_VERSION = 2
@@ -35,12 +35,11 @@ class Outcome:
     """How a scan fared.
 
     Attributes:
-        status: `corrected`, `unchanged`, `failed` or `not run`.
         record: That of the result in the scan's folder.
         skipped: An earlier run made that result.
     """
 
-    status: str
+    status: Literal["corrected", "unchanged", "failed", "not run"]
     message: str = ""
     record: Record | None = None
     skipped: bool = False
@@ -56,14 +55,13 @@ class Job:
 
     Attributes:
         folder: Holds all of the scan's results.
-        format: A key of `FORMATS`.
         force: Replace results that came from other settings or another input.
     """
 
     source: Source
     folder: Path
     settings: Settings
-    format: str
+    format: Format
     force: bool
 
     def settled(self) -> Outcome | None:
@@ -127,6 +125,8 @@ class Job:
         return _hashed([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in statuses])
 
     def _correct(self) -> Outcome:
+        from ..pipelines.volume import correct
+
         origin = {
             "engine_version": VERSION,
             "settings": self.settings.to_dict(),
@@ -134,6 +134,7 @@ class Job:
             "stamps": self._stamps(),
             "input": digest(*self._files),
         }
+        scan = self.source.read()
         ending = ".nii.gz" if self.format == "nifti" else ".nrrd"
         with ResultFolder(self.folder).filling(origin) as fresh:
             outputs = Outputs(
@@ -143,11 +144,13 @@ class Job:
                 sheet=fresh / "sheet.png",
                 record=fresh / RECORD_FILE,
             )
-            inputs = Inputs(self.source.path, self.source.series, self.source.phase)
             try:
-                result = correct_file(inputs, outputs, self.settings)
-            except GapError:  # It comes before the work. A DICOM result holds both maps itself.
-                result = correct_file(inputs, replace(outputs, generated=None, metal=None), self.settings)
+                plan_even_slices(scan)
+            except GapError:  # No volume file can hold the maps. A DICOM result holds both itself.
+                outputs = replace(outputs, generated=None, metal=None)
+            outputs.check(self.settings.weights_files, scan)
+            result = retrying(correct, self.settings)(scan, self.settings)
+            outputs.write(result, scan)
         return Outcome.of(result.record)
 
 

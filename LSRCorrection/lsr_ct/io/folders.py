@@ -32,13 +32,8 @@ class File:
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The content. A fault of the disk or of the archive is told as such, and never blamed on the content."""
-        try:
-            with self._open() as file:
-                yield file
-        except OSError as error:
-            if error.errno is None:
-                raise
-            raise LsrError(f"Cannot read {self.path}: {error.strerror}. Check the permissions and the disk.") from error
+        with reading(self.path), self._open() as file:
+            yield file
 
     def _open(self) -> IO[bytes]:
         if not (self.archive and self.member):
@@ -51,6 +46,18 @@ class File:
             raise LsrError(f"{self.on_disk} is packed in a rare way. Unpack it, and give the folder.") from error
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise _damaged_archive(self.on_disk) from error
+
+
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Put the system's refusal to read into words. Libraries also raise `OSError` for bad content, with no number."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        cause = f"{error.filename or path}: {error.strerror}"
+        raise LsrError(f"Cannot read {cause}. Check the path, the permissions and the disk.") from error
 
 
 def is_archive(path: Path) -> bool:

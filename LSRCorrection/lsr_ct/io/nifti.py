@@ -18,10 +18,9 @@ from nibabel.spatialimages import HeaderDataError
 from nibabel.wrapstruct import WrapStructError
 
 from ..errors import LsrError
-from ..volume.volume import Volume, check_memory, check_shape
+from ..volume.volume import FLIP_RAS_LPS, Volume, check_memory, check_shape
 from .provenance import GENERATED, StoredVolume, damaged, pack_map, unpack_map
 
-RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 MM_PER_UNIT_CODE = {1: 1000.0, 3: 1e-3}  # metres and microns; millimetres are 2, and 0 is unknown
 SCANNER_FRAME = 1
 COMMENT_CODE = 6
@@ -53,7 +52,7 @@ def read_nifti(path: Path) -> StoredVolume:
 
 def write_nifti(volume: Volume, path: Path, remark: str) -> None:
     """Write NIfTI-1, with the remark cut to the 79 letters that fit, and the map of generated voxels in a comment."""
-    affine = RAS_TO_LPS @ volume.affine
+    affine = FLIP_RAS_LPS @ volume.affine
     image = nibabel.Nifti1Image(volume.voxels.T, affine, dtype=volume.voxels.dtype)
     image.set_qform(affine, SCANNER_FRAME)
     image.set_sform(affine, SCANNER_FRAME)
@@ -94,9 +93,9 @@ def _affine(header: nibabel.Nifti1Header) -> np.ndarray:
     sform, sform_code = header.get_sform(coded=True)
     qform, qform_code = header.get_qform(coded=True)
     if sform_code and (sform_code == SCANNER_FRAME or not qform_code or is_sheared(sform)):
-        affine = RAS_TO_LPS @ sform
+        affine = FLIP_RAS_LPS @ sform
     elif qform_code:
-        affine = RAS_TO_LPS @ qform
+        affine = FLIP_RAS_LPS @ qform
     else:
         affine = np.diag([*header["pixdim"][1:4].astype(float), 1.0])
     affine[:3] *= MM_PER_UNIT_CODE.get(int(header["xyzt_units"]) % 8, 1.0)

@@ -107,7 +107,8 @@ def sheet(rows: Sequence[Sequence[Tile]], tile_pixels: int = 384) -> Image.Image
     for row, tiles in enumerate(rows):
         for column, tile in enumerate(tiles):
             picture = tile.draw(tile_pixels)
-            left, top = column * across, row * down
+            left = column * across
+            top = row * down
             margins = (tile_pixels - picture.width) // 2, (tile_pixels - picture.height) // 2
             page.paste(picture, (left + margins[0], top + LABEL_HEIGHT + margins[1]))
             pen.text((left + GAP, top + GAP), tile.label, fill=255, font=font)

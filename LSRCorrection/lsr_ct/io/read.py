@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import LsrError
 from ..volume.volume import Volume, check_geometry, check_volume, plan_even_slices, resample_labels
-from .folders import File, files_under
+from .folders import File, files_under, reading
 from .itk_files import META_ENDINGS, NRRD_ENDINGS, read_itk
 from .outputs import PathLike
 from .provenance import StoredVolume
@@ -45,7 +45,7 @@ def read_volume(
         raise LsrError(f"{first} is one volume, with no series or phase to choose. Leave that choice out.")
     if spacing_mm is not None and not tiffs:
         raise LsrError(f"{first} is no TIFF stack, and only that takes a spacing. Leave it out.")
-    try:
+    with reading(first):
         if tiffs:
             from .tiff import read_tiff
 
@@ -56,9 +56,6 @@ def read_volume(
             from .dicom.read import read_series
 
             volume = read_series(paths, series, phase)
-    except OSError as error:
-        cause = f"{error.filename or first}: {error.strerror}"
-        raise LsrError(f"Cannot read {cause}. Check the permissions and the disk.") from error
     check_volume(volume)
     return volume
 
@@ -99,7 +96,9 @@ def read_mask(path: Path, scan: Volume, structure: str | None = None) -> np.ndar
         return read_structure(path, structure, scan)
     if structure is not None:
         raise LsrError(f"The mask {path} is a label map, and only a structure set has names. Leave the name out.")
-    return place_mask(_read_volume_file(path, layers=True), scan, f"The mask {path}")
+    with reading(path):
+        labels = _read_volume_file(path, layers=True)
+    return place_mask(labels, scan, f"The mask {path}")
 
 
 def place_mask(labels: Volume, scan: Volume, name: str) -> np.ndarray:

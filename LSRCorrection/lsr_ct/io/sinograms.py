@@ -13,6 +13,7 @@ import numpy as np
 
 from ..errors import LsrError
 from ..tomo.geometry import BEAMS, CONE_BEAM, ConeGeometry, Rays, ScanGeometry, even_angles
+from .folders import reading
 from .outputs import PathLike, atomic_path
 
 GEOMETRY_VERSION = 1
@@ -51,9 +52,8 @@ def read_measured(path: Path, shape: tuple[int, ...]) -> np.ndarray:
 def read_geometry(path: PathLike, views_and_bins: tuple[int, int]) -> ScanGeometry | ConeGeometry:
     """Read a geometry file, and check it against the sinogram that it describes."""
     try:
-        stored = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise LsrError(f"Cannot read the geometry file {path}: {error.strerror}. Check the path.") from error
+        with reading(path):
+            stored = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise LsrError(f"The geometry file {path} is not valid JSON: {error}. Correct it there.") from error
     if not isinstance(stored, dict):
@@ -88,9 +88,8 @@ def write_geometry(geometry: ScanGeometry | ConeGeometry, path: PathLike) -> Non
 
 def _read(path: Path) -> np.ndarray:
     try:
-        return np.lib.format.open_memmap(path, mode="r")
-    except OSError as error:
-        raise LsrError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        with reading(path):
+            return np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError) as error:
         raise LsrError(f"{path} is not a complete .npy array of numbers. Write it with numpy.save.") from error
 

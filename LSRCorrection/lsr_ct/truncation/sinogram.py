@@ -11,8 +11,8 @@ from torch import Tensor
 from ..prior.checks import misfit_hu, why_not_extend, why_not_trust
 from ..prior.prior import Encoding, Prior, ray_coverage, training_views
 from ..prior.search import Misfit, SearchBudget, Searcher, haze_penalty, pixel_misfit, ray_misfit, weighted_sum
-from ..record import SliceRecord, slice_records
-from ..settings import Settings
+from ..record import SliceRecord, Task, slice_records
+from ..settings import Method, Settings
 from ..tomo.backends import Backend
 from ..tomo.completion import Completion
 from ..tomo.fbp import TURN, Sweep
@@ -42,9 +42,9 @@ def full_scan(scan: Measurement, *, learned: bool) -> Completion:
 class Filler:
     """Fills a scan's missing rays among those of `completion`, from the prior or by a classical method's name."""
 
-    def __init__(self, scan: Measurement, completion: Completion, method: LearnedCompletion | str) -> None:
+    def __init__(self, scan: Measurement, completion: Completion, method: LearnedCompletion | Method) -> None:
         self.completion, self._method = completion, method
-        self._task = "truncation" if scan.truncated else "missing-rays"
+        self._task: Task = "truncation" if scan.truncated else "missing-rays"
         self.searcher = None if isinstance(method, str) else method.searcher
 
     def fill(self, sinograms: Tensor, measured: Tensor, indices: list[int]) -> tuple[Tensor, list[SliceRecord]]:
@@ -118,7 +118,7 @@ class LearnedCompletion:
         return why_not_extend(unbiased, estimate.images, inside, pixel_mm, misfits) or why_not_trust(estimate, inside)
 
     def __call__(
-        self, sinograms: Tensor, measured: Tensor, indices: list[int], task: str
+        self, sinograms: Tensor, measured: Tensor, indices: list[int], task: Task
     ) -> tuple[Tensor, list[SliceRecord]]:
         """The completed sinograms, which keep every measured ray."""
         coarse, weights = self._coarsen(sinograms, measured)

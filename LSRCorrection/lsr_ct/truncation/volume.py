@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..prior.prior import Prior
 from ..prior.skin import load_skin
-from ..record import Advance, SliceRecord
+from ..record import Advance, SliceMethod, SliceRecord
 from ..settings import Settings
 from ..tomo.units import hounsfield
 from ..volume.volume import WHOLLY_GENERATED
@@ -221,6 +221,7 @@ class Truncation:
         changes = []  # for each slice: the sum, the count and the largest of its tissue's changes in HU
         for index in self._chosen:
             image = self._image(index)
+            method: SliceMethod | None
             method = "lsr" if index in self._fits else "flatten" if index in self._flattened else None
             misfit_hu = None
             if method:

@@ -124,7 +124,8 @@ def why_not_hu(voxels: np.ndarray) -> str | None:
     if voxels.dtype.itemsize == 1:
         return "they have only 8 bits"
     values = _sorted_sample(voxels)
-    darkest, brightest = _quantile(values, 0.001), values[-1]
+    darkest = _quantile(values, 0.001)
+    brightest = values[-1]
     if brightest - values[0] < 20 and darkest > BRIGHTEST_AIR_HU:
         return f"they run only from {values[0]:.3g} to {brightest:.3g}"
     if darkest >= 0:

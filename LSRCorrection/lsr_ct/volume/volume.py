@@ -20,6 +20,7 @@ MOSTLY_GENERATED = 50  # In a slice with metal, every voxel has a few generated 
 WHOLLY_GENERATED = 100
 COPIED = 200  # from an earlier scan of the patient
 
+FLIP_RAS_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])  # Slicer and NIfTI count in RAS. It is its own inverse.
 MAX_SIDE = 16384
 MAX_VOXELS = 2**35  # 2048 x 2048 x 8192
 LONGEST_GAP_MM = 10.0  # A wider gap between slices is not filled with copies, unless it is one missing slice.
@@ -77,6 +78,7 @@ class Volume:
     @classmethod
     def from_image(cls, image: sitk.Image) -> Volume:
         """A copy of a SimpleITK image. A 2D image becomes one slice."""
+        check_shape((1,) * (3 - image.GetDimension()) + image.GetSize()[::-1])
         image = sitk.JoinSeries(image) if image.GetDimension() == 2 else image
         return cls(sitk.GetArrayFromImage(image), affine_of(image))
 
@@ -152,7 +154,8 @@ def plan_even_slices(volume: Volume) -> tuple[np.ndarray, str | None]:
     indices = np.arange(len(volume.voxels))
     if volume.slice_shifts is None:
         return indices, None
-    step, step_mm = volume.affine[:3, 2], volume.spacing[2]
+    step = volume.affine[:3, 2]
+    step_mm = volume.spacing[2]
     along = volume.slice_shifts @ step / step_mm**2  # in steps, as are the places and the gaps
     sideways_mm = np.linalg.norm(volume.slice_shifts - np.outer(along, step), axis=1).max()
     places = indices + along

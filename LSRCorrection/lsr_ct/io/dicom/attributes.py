@@ -174,13 +174,14 @@ def decimals(numbers: Iterable[float]) -> list[str]:
 
 def save(dataset: Dataset, path: Path, kind: str, syntax: str = uid.ExplicitVRLittleEndian) -> None:
     """Write `dataset` as a new instance of the SOP class `kind`, with pydicom 2 or 3."""
-    dataset.file_meta = FileMetaDataset()
-    dataset.file_meta.MediaStorageSOPClassUID = dataset.SOPClassUID = uid.UID(kind)
-    dataset.file_meta.MediaStorageSOPInstanceUID = dataset.SOPInstanceUID = uid.generate_uid(None)
+    dataset.SOPClassUID = kind
+    dataset.SOPInstanceUID = uid.generate_uid(None)
+    dataset.file_meta = FileMetaDataset()  # pydicom copies those two into it.
     dataset.file_meta.TransferSyntaxUID = uid.UID(syntax)
     encoded = io.BytesIO()  # pydicom would wrap a fault of the disk in a traceback of its own.
     if pydicom.__version__.startswith("2."):
-        dataset.is_little_endian, dataset.is_implicit_VR = True, syntax == uid.ImplicitVRLittleEndian
+        dataset.is_little_endian = True
+        dataset.is_implicit_VR = syntax == uid.ImplicitVRLittleEndian
         dataset.save_as(encoded, write_like_original=False)
     else:
         dataset.save_as(encoded, enforce_file_format=True)

@@ -25,8 +25,11 @@ from .series import SAME_PLACE_MM, choose_phase, choose_series, survey
 BRIGHT_PADDING_HU = 3000
 DARK_PADDING_HU = -2048
 PARALLEL = 1e-3  # Direction cosines that differ by less are rounding: 0.06 degrees, or 0.5 mm across a slice.
+ROUNDING_MM = 0.05  # How far the rounding of their positions may put slices out of line.
 CROSSWISE_DEG = 45.0
-MAP_GROUP, MAP_CREATOR, MAP_ELEMENT = 0x0071, "LSR GENERATED MAP 1", 0x01
+MAP_GROUP = 0x0071  # the private block that holds the map of generated voxels
+MAP_CREATOR = "LSR GENERATED MAP 1"
+MAP_ELEMENT = 0x01
 PIXEL_KEYWORDS = (
     *("SamplesPerPixel", "Rows", "Columns", "NumberOfFrames", "BitsAllocated", "BitsStored", "HighBit"),
     *("PixelRepresentation", "PixelData"),
@@ -160,7 +163,7 @@ def _geometry(frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, np.ndarr
     if len(frames) > 1:
         span = positions[-1] - positions[0]
         straight = normal * (span @ normal) / (normal @ normal)
-        tilted = np.linalg.norm(span - straight) > 0.05  # More than the rounding of the positions explains.
+        tilted = np.linalg.norm(span - straight) > ROUNDING_MM
         step = (span if tilted else straight) / (len(frames) - 1)
     row_mm, column_mm = first.numbers("PixelSpacing")
     affine = np.eye(4)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pydicom
@@ -34,7 +35,7 @@ class Structure:
     """A name of at most 16 letters, the type that planning systems sort it by (which may be empty), and a colour."""
 
     name: str
-    interpreted_type: str
+    interpreted_type: Literal["EXTERNAL", ""]
     description: str
     colour: tuple[int, int, int]
 

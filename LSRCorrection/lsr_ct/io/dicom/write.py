@@ -26,7 +26,8 @@ from .structures import structure_set
 DESCRIPTION_LETTERS = 64
 TITLES = ("LSR processed, not for diagnosis: ", "LSR, not for diagnosis: ", "LSR ")  # The longest that fits is taken.
 LOSSY_SYNTAXES = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless)
-SERIES_OFFSET, STRUCTURES_OFFSET = 1000, 2000  # from the source's series number
+SERIES_OFFSET = 1000  # from the source's series number
+STRUCTURES_OFFSET = 2000
 
 
 @quietly()
@@ -154,13 +155,15 @@ def _describe(image: Dataset, source: Frame, scale: Scale) -> None:
     if source.groups:  # An enhanced file's third and fourth values come from other lists.
         kinds = ["AXIAL", *kinds[2:]]
     image.ImageType = ["DERIVED", "SECONDARY", *(kinds or ["AXIAL"])]
-    image.ContentDate, image.ContentTime = image.SeriesDate, image.SeriesTime
+    image.ContentDate = image.SeriesDate
+    image.ContentTime = image.SeriesTime
     if not scale.is_hu:
         image.RescaleType = "US"
     elif not image.get("RescaleType"):
         image.RescaleType = "HU"
     if not (image.get("WindowCenter") is not None and image.get("WindowWidth")):
-        image.WindowCenter, image.WindowWidth = 40, 400
+        image.WindowCenter = 40  # soft tissue
+        image.WindowWidth = 400
     if image.get("SliceLocation") is None:
         image.SliceLocation = decimals([source.position @ source.normal])
     if source.header.file_meta.get("TransferSyntaxUID") in LOSSY_SYNTAXES:
