@@ -140,15 +140,15 @@ class LSRCorrectionLogic(ScriptedLoadableModuleLogic):
 
     def saveAsDICOM(self, outputVolume: vtkMRMLScalarVolumeNode, folder: str | os.PathLike[str]) -> None:
         """Write a result into a new or empty folder, as a series derived from its input in the DICOM database."""
-        from LSRCorrectionLib.logic.runs import DicomExport
+        from LSRCorrectionLib.logic.runs import start_export
 
-        DicomExport(outputVolume, folder).finish()
+        start_export(outputVolume, folder).finish()
 
     def loadSample(self) -> vtkMRMLScalarVolumeNode:
         """Generate a scan with implants and a truncated field. It needs no download."""
-        from LSRCorrectionLib.logic.runs import Sample
+        from LSRCorrectionLib.logic.runs import start_sample
 
-        return Sample().finish()
+        return start_sample().finish()
 
     def getRecord(self, outputVolume: vtkMRMLScalarVolumeNode) -> Record | None:
         """The account of the run that made a volume."""
@@ -181,7 +181,7 @@ class LSRCorrectionLogic(ScriptedLoadableModuleLogic):
 
         nodes.voxels_of(source)
         mask = None if segmentation is None else segments.read_metal(segmentation, segmentID, source)
-        return runs.Correction(source, target, Settings.from_dict(settings), mask, reference).finish()
+        return runs.start_correction(source, target, Settings.from_dict(settings), mask, reference).finish()
 
 
 class LSRCorrectionTest(ScriptedLoadableModuleTest):

@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SCENARIOS = "test_panel.py", "test_results.py", "test_console.py"
+SCENARIOS = "ui", "test_console.py"
 
 if __name__ == "__main__":
     code = 1

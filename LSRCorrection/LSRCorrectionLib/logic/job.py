@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from lsr_ct import errors
@@ -28,10 +28,15 @@ from .. import MODULE_FOLDER
 from . import packages
 
 Message = dict[str, Any]
+Task = Literal["correct", "sample", "export", "install", "command"]
 
 WORKER_SCRIPT = MODULE_FOLDER / "Resources" / "Scripts" / "LSRWorker.py"
 EXTRA_PACKAGES_VARIABLE = "LSR_EXTRA_PACKAGES"
-GENERATED_SEGMENT, COPIED_SEGMENT, IMPLANT_SEGMENT = "Generated", "Copied", "Implant"  # the masks of a reply
+# The masks of a reply
+GENERATED_SEGMENT = "Generated"
+COPIED_SEGMENT = "Copied"
+IMPLANT_SEGMENT = "Implant"
+
 STREAMS = "stdout", "stderr"
 POLL_SECONDS = 0.1
 TIDYING_SECONDS = 10.0  # for a dismissed worker to remove its partial files
@@ -97,24 +102,38 @@ class Exchange:
         fraction, now = map(float, whole_lines[-1].split())
         return fraction, (now - began) * (1 - fraction) / (fraction - first) if fraction > first else None
 
+    def delete(self) -> None:
+        for _ in range(40):  # Windows lets go of a dead process's files a moment later
+            shutil.rmtree(self.folder, ignore_errors=True)
+            if not self.folder.exists():
+                return
+            time.sleep(0.05)
+        logging.error("LSR could not delete %s, which holds a copy of the scan. Delete it.", self.folder)
 
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """Starts when it is made. Poll `finished` or call `wait`, then read `reply`; always `close` it."""
+    """A worker and its files. Poll `finished` or call `wait`, then read `reply`; always `close` it."""
 
-    def __init__(self, request: Message, **contents: np.ndarray | Volume | None) -> None:
-        self._writes_files = request["task"] in ("command", "export")
-        self.exchange = Exchange(Path(tempfile.mkdtemp(prefix="lsr-")))
+    task: Task
+    exchange: Exchange
+    _process: subprocess.Popen[bytes]
+
+    @classmethod
+    def start(cls, task: Task, request: Message, **contents: np.ndarray | Volume | None) -> Job:
+        exchange = Exchange(Path(tempfile.mkdtemp(prefix="lsr-")))
         try:
-            self.exchange.send("request", request, **contents)
-            self._process = _start_worker(self.exchange.folder)
+            exchange.send("request", {"task": task, **request}, **contents)
+            job = cls(task, exchange, _start_worker(exchange.folder))
         except BaseException as error:
-            self._delete_folder()
+            exchange.delete()
             if isinstance(error, OSError):
                 raise LsrError(
                     f"The correction could not be started: {error}. Check for free space in {tempfile.gettempdir()}."
                 ) from error
             raise
-        atexit.register(self.close)
+        atexit.register(job.close)
+        return job
 
     @property
     def finished(self) -> bool:
@@ -168,21 +187,13 @@ class Job:
         atexit.unregister(self.close)
         assert self._process.stdin
         self._process.stdin.close()
-        if self._writes_files:
+        if self.task in ("command", "export"):  # These write files of the user's.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(TIDYING_SECONDS)
         if not self.finished:
             _kill_with_children(self._process.pid)
         self._process.wait()
-        self._delete_folder()
-
-    def _delete_folder(self) -> None:
-        for _ in range(40):  # Windows lets go of a dead process's files a moment later
-            shutil.rmtree(self.exchange.folder, ignore_errors=True)
-            if not self.exchange.folder.exists():
-                return
-            time.sleep(0.05)
-        logging.error("LSR could not delete %s, which holds a copy of the scan. Delete it.", self.exchange.folder)
+        self.exchange.delete()
 
 
 def _start_worker(folder: Path) -> subprocess.Popen[bytes]:

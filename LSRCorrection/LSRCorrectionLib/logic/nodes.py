@@ -8,10 +8,9 @@ import numpy as np
 import slicer
 import vtk
 from lsr_ct.errors import LsrError
+from lsr_ct.volume.volume import FLIP_RAS_LPS
 from slicer import vtkMRMLDisplayableNode, vtkMRMLNode, vtkMRMLScalarVolumeNode, vtkMRMLTransformNode
 from vtkmodules.util import numpy_support
-
-FLIP_RAS_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 Node = TypeVar("Node", bound=vtkMRMLNode)
 Shown = TypeVar("Shown", bound=vtkMRMLDisplayableNode)

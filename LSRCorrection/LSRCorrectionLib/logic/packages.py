@@ -57,7 +57,8 @@ def missing(projector: str = "torch", extra: Sequence[str] = ()) -> list[str]:
 
 def needs_own_numpy() -> bool:
     """Whether torch predates numpy 2, as the last one for Slicer on macOS does, while Slicer bundles numpy 2."""
-    torch, numpy = installed_version("torch"), installed_version("numpy")
+    torch = installed_version("torch")
+    numpy = installed_version("numpy")
     return bool(torch and numpy and Version(torch).release < (2, 3) and Version(numpy).major >= 2)
 
 

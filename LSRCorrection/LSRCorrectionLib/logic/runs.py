@@ -1,16 +1,14 @@
-"""The module's kinds of work, each a job with a way into the scene, and batch mode, which needs no scene."""
+"""The module's kinds of work. Each `start_` function starts a job, and says how its reply gets into the scene."""
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import dataclasses
 import importlib
 import os
-import signal
-import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -20,7 +18,7 @@ import vtk
 from lsr_ct.errors import LsrError
 from lsr_ct.record import Record
 from lsr_ct.settings import Settings
-from lsr_ct.volume.volume import Volume
+from lsr_ct.volume.volume import FLIP_RAS_LPS, Volume
 from slicer import vtkMRMLScalarVolumeNode
 
 from . import handover, nodes, packages, surfaces
@@ -29,19 +27,19 @@ from .job import Job
 Product = TypeVar("Product", covariant=True)
 
 SAMPLE_WINDOW_HU = 700, 50  # width and level
-USAGE_ERROR = 2
-HELP = f"""In Slicer, write `help` or `help COMMAND` for --help, which Slicer's launcher takes for itself.
-Put {packages.INSTALL_FLAG} before the command to install the Python packages that are missing."""
 
 
-class Run(abc.ABC, Generic[Product]):
+@dataclass(frozen=True)
+class Run(Generic[Product]):
     """Work under way. The scene stays as it is until `finish`.
 
     Attributes:
+        take_reply: Makes the product of the finished job.
         source: The volume without which the work is pointless.
     """
 
     job: Job
+    take_reply: Callable[[], Product]
     source: vtkMRMLScalarVolumeNode | None = None
 
     def finish(self) -> Product:
@@ -49,116 +47,110 @@ class Run(abc.ABC, Generic[Product]):
         with contextlib.closing(self.job):
             self.job.wait()
             try:
-                return self._take_reply()
+                return self.take_reply()
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # they hold mapped files, which Windows cannot delete
                 raise
 
-    @abc.abstractmethod
-    def _take_reply(self) -> Product: ...
 
+def start_correction(
+    source: vtkMRMLScalarVolumeNode,
+    target: vtkMRMLScalarVolumeNode | None,
+    settings: Settings,
+    mask: np.ndarray | None = None,
+    reference: vtkMRMLScalarVolumeNode | None = None,
+) -> Run[vtkMRMLScalarVolumeNode]:
+    volume = handover.marked_volume_of(source)
+    check_volumes(source, target, reference)
+    if not nodes.if_in_scene(source):
+        raise LsrError("The input volume is not in the scene. Add it to the scene first.")
+    earlier = None if reference is None else _as_it_lies_over(reference, source)
+    job = Job.start("correct", {"settings": settings.to_dict()}, input=volume, mask=mask, reference=earlier)
+    shape = volume.voxels.shape
+    affine = volume.affine
 
-class Correction(Run[vtkMRMLScalarVolumeNode]):
-    def __init__(
-        self,
-        source: vtkMRMLScalarVolumeNode,
-        target: vtkMRMLScalarVolumeNode | None,
-        settings: Settings,
-        mask: np.ndarray | None = None,
-        reference: vtkMRMLScalarVolumeNode | None = None,
-    ) -> None:
-        volume = handover.marked_volume_of(source)
-        check_volumes(source, target, reference)
-        if not nodes.if_in_scene(source):
-            raise LsrError("The input volume is not in the scene. Add it to the scene first.")
-        self.source: vtkMRMLScalarVolumeNode = source
-        self._target = target
-        self._shape = volume.voxels.shape
-        self._affine = volume.affine
-        earlier = None if reference is None else _as_it_lies_over(reference, source)
-        self.job = Job({"task": "correct", "settings": settings.to_dict()}, input=volume, mask=mask, reference=earlier)
-
-    def _take_reply(self) -> vtkMRMLScalarVolumeNode:
-        reply = self.job.reply()
-        if not nodes.if_in_scene(self.source) or nodes.voxels_of(self.source).shape != self._shape:
-            raise LsrError("The input volume was deleted or resampled during the correction. Run it again.")
-        corrected = self._in_ras("output")
-        target = handover.write_volume(self.source, nodes.if_in_scene(self._target), corrected.voxels, corrected.affine)
-        handover.write_account(target, Record.from_json(reply["record"]), reply["statement"], reply["map"])
-        handover.write_segments(target, {name: self._in_ras(name) for name in reply["segments"]})
-        surfaces.withdraw_surfaces(target)
-        return target
-
-    def _in_ras(self, key: str) -> Volume:
+    def in_ras(key: str) -> Volume:
         """A volume of the reply, placed from where the input lies now, in case a transform was hardened meanwhile."""
-        volume = self.job.exchange.volume(key)
-        to_input = np.linalg.solve(self._affine, volume.affine).round(9)
-        return Volume(volume.voxels, nodes.ijk_to_ras(self.source) @ to_input)
+        made = job.exchange.volume(key)
+        return Volume(made.voxels, nodes.ijk_to_ras(source) @ np.linalg.solve(affine, made.affine).round(9))
+
+    def take_reply() -> vtkMRMLScalarVolumeNode:
+        reply = job.reply()
+        if not nodes.if_in_scene(source) or nodes.voxels_of(source).shape != shape:
+            raise LsrError("The input volume was deleted or resampled during the correction. Run it again.")
+        corrected = in_ras("output")
+        output = handover.write_volume(source, nodes.if_in_scene(target), corrected.voxels, corrected.affine)
+        handover.write_account(output, Record.from_json(reply["record"]), reply["statement"], reply["map"])
+        handover.write_segments(output, {name: in_ras(name) for name in reply["segments"]})
+        surfaces.withdraw_surfaces(output)
+        return output
+
+    return Run(job, take_reply, source)
 
 
-class Sample(Run[vtkMRMLScalarVolumeNode]):
-    """A generated scan with implants and a truncated field."""
+def start_sample() -> Run[vtkMRMLScalarVolumeNode]:
+    """Generate a scan with implants and a truncated field."""
+    job = Job.start("sample", {})
 
-    def __init__(self) -> None:
-        self.job = Job({"task": "sample"})
-
-    def _take_reply(self) -> vtkMRMLScalarVolumeNode:
-        self.job.reply()
-        sample = self.job.exchange.volume("output")
+    def take_reply() -> vtkMRMLScalarVolumeNode:
+        job.reply()
+        sample = job.exchange.volume("output")
         node = vtkMRMLScalarVolumeNode()
         node.SetName(nodes.free_name("Sample CT"))
-        nodes.fill_volume(node, sample.voxels, nodes.FLIP_RAS_LPS @ sample.affine)
+        nodes.fill_volume(node, sample.voxels, FLIP_RAS_LPS @ sample.affine)
         slicer.mrmlScene.AddNode(node)
         nodes.set_window(node, *SAMPLE_WINDOW_HU)
         return node
 
-
-class DicomExport(Run[None]):
-    """A result as the derived series that the `lsr` command writes."""
-
-    def __init__(self, result: vtkMRMLScalarVolumeNode, folder: str | os.PathLike[str]) -> None:
-        corrected = handover.marked_volume_of(result, "result")
-        record = handover.record_of(result)
-        original = handover.original_of(result)
-        files = handover.dicom_files(original)
-        if record is None or original is result or not files:
-            raise LsrError(
-                "Only a result whose input was loaded from the DICOM database, and is still in the scene, can be saved "
-                "as a derived series. Use Export to DICOM in the Data module."
-            )
-        loaded = nodes.voxels_of(original)
-        placement = np.linalg.solve(nodes.affine_of(original), corrected.affine)
-        across_slices = placement[:, 2], placement[2]
-        same_slices = np.allclose(across_slices, (0, 0, 1, 0), atol=handover.SAME_PLACE_VOXELS)
-        if not same_slices or len(loaded) != len(corrected.voxels):
-            raise LsrError("The result no longer lies on its input's slices. Use Export to DICOM in the Data module.")
-        request = {"files": files, "folder": str(Path(folder).absolute()), "placement": placement.round(6).tolist()}
-        request |= {"task": "export", "record": record.to_json()}
-        self.job = Job(request, input=loaded, output=corrected, implant=handover.implant_of(result))
-
-    def _take_reply(self) -> None:
-        self.job.reply()
+    return Run(job, take_reply)
 
 
-class Installation(Run[None]):
-    def __init__(self, requirements: Sequence[str]) -> None:
-        extension = packages.torch_extension() if packages.TORCH in requirements else None
-        request = {"requirements": requirements, "pins": packages.pins(), "torch_extension": extension}
-        self.job = Job({"task": "install", **request})
+def start_export(result: vtkMRMLScalarVolumeNode, folder: str | os.PathLike[str]) -> Run[object]:
+    """Save a result as the derived DICOM series that the `lsr` command writes."""
+    corrected = handover.marked_volume_of(result, "result")
+    record = handover.record_of(result)
+    original = handover.original_of(result)
+    files = handover.dicom_files(original)
+    if record is None or original is result or not files:
+        raise LsrError(
+            "Only a result whose input was loaded from the DICOM database, and is still in the scene, can be saved "
+            "as a derived series. Use Export to DICOM in the Data module."
+        )
+    loaded = nodes.voxels_of(original)
+    placement = np.linalg.solve(nodes.affine_of(original), corrected.affine)
+    across_slices = placement[:, 2], placement[2]
+    same_slices = np.allclose(across_slices, (0, 0, 1, 0), atol=handover.SAME_PLACE_VOXELS)
+    if not same_slices or len(loaded) != len(corrected.voxels):
+        raise LsrError("The result no longer lies on its input's slices. Use Export to DICOM in the Data module.")
+    request = {
+        "files": files,
+        "folder": str(Path(folder).absolute()),
+        "placement": placement.round(6).tolist(),
+        "record": record.to_json(),
+    }
+    job = Job.start("export", request, input=loaded, output=corrected, implant=handover.implant_of(result))
+    return Run(job, job.reply)
 
-    def _take_reply(self) -> None:
+
+def start_installation(requirements: Sequence[str]) -> Run[None]:
+    extension = packages.torch_extension() if packages.TORCH in requirements else None
+    job = Job.start("install", {"requirements": requirements, "pins": packages.pins(), "torch_extension": extension})
+
+    def take_reply() -> None:
         importlib.invalidate_caches()
         try:
-            self.job.reply()
+            job.reply()
         except LsrError as error:
-            cause = packages.pips_cause(self.job.log) or error
+            cause = packages.pips_cause(job.log) or error
             raise LsrError(f"The packages could not be installed. {cause}") from None
+
+    return Run(job, take_reply)
 
 
 def install_now(requirements: Sequence[str]) -> None:
     """Install without a question or a dialog, and print what pip prints."""
     if requirements:
-        installation = Installation(requirements)
+        installation = start_installation(requirements)
         installation.job.relay()
         installation.finish()
 
@@ -187,37 +179,4 @@ def _as_it_lies_over(reference: vtkMRMLScalarVolumeNode, source: vtkMRMLScalarVo
     if not slicer.vtkMRMLTransformNode.IsGeneralTransformLinear(nodes.transform_between(reference, source), linear):
         return volume
     to_source = slicer.util.arrayFromVTKMatrix(linear.GetMatrix())
-    return dataclasses.replace(volume, affine=nodes.FLIP_RAS_LPS @ to_source @ nodes.ijk_to_ras(reference), fields=None)
-
-
-def run_command(arguments: Sequence[str]) -> int:
-    """Batch mode: run `lsr` with these arguments in the worker, pass on what it prints, and return its exit code."""
-    arguments = list(arguments[1:] if arguments and arguments[0] == "--" else arguments)
-    try:
-        if arguments[:1] == [packages.INSTALL_FLAG]:
-            del arguments[0]
-            install_now(packages.missing(extra=packages.FOR_THE_COMMAND))
-            if not arguments:
-                return 0
-        asks_for_help = arguments[:1] in ([], ["help"])
-        code = _relay_command([*arguments[1:], "--help"] if asks_for_help else arguments)
-    except LsrError as error:
-        print(f"lsr: {error}", file=sys.stderr)
-        return 1
-    if asks_for_help:
-        print(f"\n{HELP}")
-    if code == USAGE_ERROR:
-        print(HELP.splitlines()[0], file=sys.stderr)
-    if code == USAGE_ERROR and arguments[0] == "sinogram":
-        print("Slicer removes `--geometry FILE` from its arguments. Write `--scan-geometry FILE`.", file=sys.stderr)
-    return code
-
-
-def _relay_command(arguments: list[str]) -> int:
-    """Slicer's launcher passes no signal on. When it is terminated, we notice that our parent has changed."""
-    launcher = os.getppid()
-    with contextlib.closing(Job({"task": "command", "arguments": arguments})) as job:
-        code = job.relay(abandoned=lambda: os.getppid() != launcher)
-    if code is None:
-        return 128 + signal.SIGTERM
-    return code if code >= 0 else 128 - code  # killed by a signal, as a shell reports it
+    return dataclasses.replace(volume, affine=FLIP_RAS_LPS @ to_source @ nodes.ijk_to_ras(reference), fields=None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -47,8 +46,6 @@ class Scan:
             raise LsrError("The volume is one slice that is not axial. Select the whole CT series.")
         self.to_ras = nodes.ijk_to_ras(node)
         self.upright_to_ras = self.to_ras @ self.stack.to_ijk
-        self._field = functools.lru_cache(4)(functools.partial(find_field, self.stack))
-        self._cut = functools.lru_cache(2)(lambda field: cut_slices(self.stack, field, range(self.stack.count)))
 
     @staticmethod
     def fingerprint(node: vtkMRMLScalarVolumeNode | None, settings: Settings) -> tuple[object, ...]:
@@ -56,29 +53,17 @@ class Scan:
         geometry = (image.GetMTime(), nodes.ijk_to_ras(node).tobytes()) if node and image else None
         return node, geometry, settings.air, settings.water
 
-    def field(self, settings: Settings) -> Field:
-        """The engine's field. What is found in the scan is kept, so that dragging the radius costs nothing."""
-        centre_mm = settings.fom_centre_mm
-        if settings.fom_radius_mm is not None and centre_mm is None:
-            centre_mm = self.stack.to_patient(self._field(None, None).centre)
-        return self._field(settings.fom_radius_mm, centre_mm)
-
-    def examine(self, state: State) -> Findings:
-        field = self.field(state.settings)
-        finder = MetalFinder(self.stack, state.settings.threshold_hu, self.hand_mask(state), field)
-        with_metal = finder.slices(range(self.stack.count))
-        return Findings(field, finder.threshold_hu, finder.mask, with_metal, self._cut(field))
-
     def hand_mask(self, state: State) -> np.ndarray | None:
         """The segment that stands for the metal, if one does."""
         by_hand = state.settings.metal and state.use_segment
         return segments.read_metal(state.segmentation, state.segment_id, self.node) if by_hand else None
 
-    def editable_metal(self, findings: Findings) -> vtkMRMLSegmentationNode:
+    def editable_metal(self, threshold_hu: float | None, field: Field) -> vtkMRMLSegmentationNode:
         """The metal of every slice as an ordinary segmentation, the user's to edit and to keep."""
+        finder = MetalFinder(self.stack, threshold_hu, None, field)
         masks = np.zeros(self.stack.voxels.shape, bool)
-        for index in findings.metal:
-            masks[index] = findings.mask_of(index)
+        for index in finder.slices(range(self.stack.count)):
+            masks[index] = finder.mask(index)
         segmentation = segments.add_segmentation(self.node, "metal")
         segments.add_segment(segmentation, segments.HAND_MASK, *self.place(0, masks))
         return segmentation
@@ -113,14 +98,15 @@ class Scan:
 
 
 class Examination:
-    """The chosen scan and what is found in it, made anew only when their inputs change.
+    """The chosen scan, its field and its metal, each made anew by `update` only when its inputs have changed.
 
     Attributes:
-        error: Why there is no scan, or there are no findings.
+        error: Why one of them is missing.
     """
 
     def __init__(self) -> None:
         self.scan: Scan | None = None
+        self.field: Field | None = None
         self.findings: Findings | None = None
         self.error: LsrError | None = None
         self._watch = Watch()
@@ -130,14 +116,41 @@ class Examination:
         settings = state.settings
         try:
             if self._watch.update("scan", Scan.fingerprint(state.source, settings)):
-                self.scan = self.findings = self.error = None
-                self.scan = Scan(state.source, settings) if state.source else None
-            field = settings.fom_radius_mm, settings.fom_centre_mm
-            if self.scan is None or (self._watch.update("field", field) and hurry and self.findings):
-                return
+                self._turn_to(state.source, settings)
+            if self.scan and self._watch.update("field", self.scan, settings.fom_radius_mm, settings.fom_centre_mm):
+                self._choose_field(self.scan.stack, settings)
+                if hurry and self.findings:
+                    return
             mask = settings.metal and state.use_segment and segments.fingerprint(state.segmentation, state.segment_id)
-            if self._watch.update("findings", self.scan, field, settings.threshold_hu, mask):
-                self.findings = self.error = None
-                self.findings = self.scan.examine(state)
+            if self.scan and self.field and self._watch.update("findings", settings.threshold_hu, mask):
+                self._find(self.scan, self.field, state)
         except LsrError as error:
+            self.findings = None
             self.error = error.with_traceback(None)
+
+    def _turn_to(self, node: vtkMRMLScalarVolumeNode | None, settings: Settings) -> None:
+        self.scan = None
+        self.field = None
+        self.findings = None
+        self.error = None
+        if node:
+            self.scan = Scan(node, settings)
+            self._found_field = find_field(self.scan.stack)
+
+    def _choose_field(self, stack: Stack, settings: Settings) -> None:
+        """The engine's field. It is given the centre that was found, so that dragging the radius costs nothing."""
+        self._watch.forget("findings")
+        self.field = None
+        if settings.fom_radius_mm is None and settings.fom_centre_mm is None:
+            self.field = self._found_field
+        else:
+            centre_mm = settings.fom_centre_mm or stack.to_patient(self._found_field.centre)
+            self.field = find_field(stack, settings.fom_radius_mm, centre_mm)
+
+    def _find(self, scan: Scan, field: Field, state: State) -> None:
+        indices = range(scan.stack.count)
+        if self._watch.update("cut", scan, field):
+            self._cut = cut_slices(scan.stack, field, indices)
+        finder = MetalFinder(scan.stack, state.settings.threshold_hu, scan.hand_mask(state), field)
+        self.findings = Findings(field, finder.threshold_hu, finder.mask, finder.slices(indices), self._cut)
+        self.error = None

@@ -112,5 +112,8 @@ class Watch:
         self._seen[name] = values
         return differs
 
+    def forget(self, name: str) -> None:
+        self._seen.pop(name, None)
+
     def forget_all_but(self, name: str) -> None:
         self._seen = {key: values for key, values in self._seen.items() if key == name}

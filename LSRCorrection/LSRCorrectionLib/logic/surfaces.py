@@ -13,7 +13,8 @@ from slicer import vtkMRMLModelNode, vtkMRMLScalarVolumeNode
 
 from . import handover, nodes, segments
 
-BONE_ROLE, IMPLANT_ROLE = "LSR.BoneSurface", "LSR.ImplantSurface"
+BONE_ROLE = "LSR.BoneSurface"
+IMPLANT_ROLE = "LSR.ImplantSurface"
 ROLES = BONE_ROLE, IMPLANT_ROLE
 WRITTEN_ATTRIBUTE = "LSR.AsWritten"
 BONE_HU = 250.0  # above soft tissue with its noise, and below most of the cortex

@@ -19,10 +19,12 @@ from ..logic.surfaces import BONE_HU
 from . import words
 from .widgets import Form, WheelGuard, connect, offer, parse_number
 
-USUAL_CEILING_HU, HIGHEST_CEILING_HU = 3071, 65535
+USUAL_CEILING_HU = 3071  # of a 12-bit scale
+HIGHEST_CEILING_HU = 65535
 NODE_CHANGED = "currentNodeChanged(vtkMRMLNode*)"
 INDEX_CHANGED = "currentIndexChanged(int)"
-BY_THRESHOLD, SEGMENT_MISSING = "threshold", "missing"
+BY_THRESHOLD = "threshold"
+SEGMENT_MISSING = "missing"
 
 
 class Controls:
@@ -117,12 +119,14 @@ class Controls:
         ui.sliceGroup.enabled = not state.current_slice_only
         ui.thresholdGroup.enabled = not state.use_segment
         ui.comparisonCheckBox.enabled = state.result is not None
-        ui.differenceCheckBox.enabled = ui.threeDCheckBox.enabled = state.result is not None and state.show_comparison
+        for box in (ui.differenceCheckBox, ui.threeDCheckBox):
+            box.enabled = state.result is not None and state.show_comparison
         for control in (ui.fovEdit, ui.sizeEdit, ui.insideComboBox, ui.referenceSelector):
             control.enabled = settings.truncation
-        ui.stepsEdit.enabled = ui.modelPathEdit.enabled = settings.method == "lsr"
-        ui.recipeComboBox.enabled = settings.method == "lsr" and not settings.truncation
-        ui.startComboBox.enabled = settings.method == "lsr" and applied.recipe != "paper"
+        ui.stepsEdit.enabled = settings.is_learned
+        ui.modelPathEdit.enabled = settings.is_learned
+        ui.recipeComboBox.enabled = settings.is_learned and not settings.truncation
+        ui.startComboBox.enabled = settings.is_learned and applied.recipe != "paper"
 
     def _show_masks(self, state: State) -> None:
         """Slicer's own segment selector jumps to a neighbour when its segment is deleted, and cannot say so."""

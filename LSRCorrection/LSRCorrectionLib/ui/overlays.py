@@ -17,7 +17,9 @@ from vtkmodules.util import numpy_support
 from ..logic import nodes
 from ..logic.scan import Scan
 
-METAL_COLOUR, MEASURED_COLOUR, EXTENDED_COLOUR = (1.0, 0.25, 0.2), (0.2, 0.6, 1.0), (0.45, 0.85, 0.45)
+METAL_COLOUR = 1.0, 0.25, 0.2
+MEASURED_COLOUR = 0.2, 0.6, 1.0
+EXTENDED_COLOUR = 0.45, 0.85, 0.45
 METAL_OPACITY = 0.7
 WORK_SECONDS = 0.04  # of each tick, so that Slicer stays responsive
 CIRCLE_CORNERS = 120
@@ -59,9 +61,9 @@ class MetalOverlay:
             if time.monotonic() > deadline:
                 break
         whole = (self._indices[0], self._indices[-1]) if self._indices else (0, 0)
-        first, last = wanted = (current, current) if self._waiting else whole
-        if wanted != self._shown:
-            self._shown = wanted
+        first, last = (current, current) if self._waiting else whole
+        if (first, last) != self._shown:
+            self._shown = first, last
             masks, to_ras = self._scan.place(first, self._masks[first : last + 1])
             nodes.fill_volume(self.node, masks.view(np.uint8), to_ras)
 

@@ -13,7 +13,7 @@ from slicer import vtkMRMLNode, vtkMRMLScalarVolumeNode, vtkMRMLScene, vtkMRMLSc
 from slicer.i18n import tr as _
 
 from ..logic import handover, nodes, packages, segments
-from ..logic.runs import Correction, Sample, check_volumes
+from ..logic.runs import Run, check_volumes, start_correction, start_sample
 from ..logic.scan import Examination
 from ..logic.state import ROLES, State, Watch
 from . import views, words
@@ -100,7 +100,7 @@ class Panel(slicer.util.VTKObservationMixin):
 
     def _on_change(self, **changes: Any) -> None:
         if slicer.mrmlScene.IsBatchProcessing():  # the selectors are being refilled
-            self._watch.update("controls")
+            self._watch.forget("controls")
             return
         state = self._state
         if "source" not in changes:
@@ -175,8 +175,10 @@ class Panel(slicer.util.VTKObservationMixin):
         for label in (ui.findingLabel, ui.hintLabel, ui.statusLabel):
             label.visible = bool(label.text)
         ui.applyButton.enabled = runner.idle and findings is not None and not problem
-        ui.cancelButton.enabled = ui.progressGroup.visible = runner.run is not None
-        ui.editMaskButton.enabled = ui.taskGroup.enabled = scan is not None
+        ui.cancelButton.enabled = runner.run is not None
+        ui.progressGroup.visible = runner.run is not None
+        ui.editMaskButton.enabled = self._examination.field is not None
+        ui.taskGroup.enabled = scan is not None
         sections = ui.metalSection, ui.fieldSection, ui.outputSection, ui.greySection, ui.advancedSection
         for part in (ui.scanGroup, *sections):
             part.enabled = runner.idle
@@ -222,7 +224,7 @@ class Panel(slicer.util.VTKObservationMixin):
             self._preview.clear()
         elif not self._preview_problem:
             try:
-                self._preview.update(scan, state, findings)
+                self._preview.update(scan, state, self._examination.field, findings)
             except Exception as error:  # said once, and not ten times a second
                 self._preview_problem = _("There is no preview: {cause}").format(cause=error)
                 if not isinstance(error, LsrError):
@@ -231,7 +233,7 @@ class Panel(slicer.util.VTKObservationMixin):
     # Runs
 
     def on_sample(self) -> None:
-        self._runner.start(Sample, self._on_sample_made)
+        self._runner.start(start_sample, self._on_sample_made)
         self._timer.start()
         self._refresh()
 
@@ -247,8 +249,8 @@ class Panel(slicer.util.VTKObservationMixin):
         settings = state.to_apply(self._preview.views.current_index(scan))
         reference = state.reference if settings.truncation else None
 
-        def begin() -> Correction:
-            return Correction(scan.node, state.target, settings, scan.hand_mask(state), reference)
+        def begin() -> Run[vtkMRMLScalarVolumeNode]:
+            return start_correction(scan.node, state.target, settings, scan.hand_mask(state), reference)
 
         self._runner.start(begin, lambda result: self._on_corrected(scan.node, result), settings.projector)
         self._refresh()
@@ -298,11 +300,12 @@ class Panel(slicer.util.VTKObservationMixin):
     def _on_edit_mask(self) -> None:
         state = self._refresh()[0]
         scan = self._examination.scan
-        if scan is None:
+        field = self._examination.field
+        if scan is None or field is None:
             return
         if not (state.use_segment and state.segment_id in segments.segment_ids(state.segmentation)):
             with self._runner.failure_shown(), slicer.util.WaitCursor():
-                segmentation = scan.editable_metal(scan.examine(state.changed(use_segment=False)))
+                segmentation = scan.editable_metal(state.settings.threshold_hu, field)
                 state = state.changed(use_segment=True, segmentation=segmentation, segment_id=segments.HAND_MASK.name)
                 self._store(state.changed(metal=True))
             self._refresh()

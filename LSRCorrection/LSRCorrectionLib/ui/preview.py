@@ -98,15 +98,16 @@ class Preview:
         self._outlined: vtkMRMLSegmentationNode | None = None
         self._hidden_mask: vtkMRMLSegmentationNode | None = None
 
-    def update(self, scan: Scan, state: State, findings: Findings | None) -> None:
-        """`findings` is `None` while the settings give none."""
+    def update(self, scan: Scan, state: State, field: Field | None, findings: Findings | None) -> None:
+        """`field` and `findings` are `None` while the settings give none."""
         if self._watch.update("scan", scan, scan.node.GetTransformNodeID()):
             self._remove_nodes()
         self._arrange(scan, state)
         index = self.views.current_index(scan)
         settings = state.to_apply(index)
         on_the_scan = [view for view in views.all_views() if views.volume_in(view) is scan.node]
-        self._draw_fields(scan, settings if state.show_overlays else Settings())
+        given = settings.fom_radius_mm is not None or settings.fom_centre_mm is not None
+        self._draw_fields(scan, settings, field if state.show_overlays and (settings.truncation or given) else None)
         self._measured.show_in(on_the_scan)
         self._extended.show_in(on_the_scan)
         self._draw_metal(scan, settings, findings if settings.metal and state.show_overlays else None, index)
@@ -164,9 +165,7 @@ class Preview:
             self._presented = run
             _present(state.result, scan.node)
 
-    def _draw_fields(self, scan: Scan, settings: Settings) -> None:
-        given = settings.fom_radius_mm is not None or settings.fom_centre_mm is not None
-        field = scan.field(settings) if settings.truncation or given else None
+    def _draw_fields(self, scan: Scan, settings: Settings, field: Field | None) -> None:
         if not self._watch.update("fields", field, settings.fov_mm, settings.slices):
             return
         grid = scan.stack.grid

@@ -11,14 +11,15 @@ import slicer
 from slicer.i18n import tr as _
 
 from ..logic import handover, nodes, segments, surfaces
-from ..logic.runs import DicomExport
+from ..logic.runs import start_export
 from ..logic.scan import Scan
 from ..logic.state import State, Watch
 from . import views, words
 from .runner import Runner
 from .widgets import Form, connect
 
-SOFT_TISSUE_HU, BONE_HU = (400, 40), (1800, 400)  # width and level
+SOFT_TISSUE_WINDOW_HU = 400, 40  # width and level
+BONE_WINDOW_HU = 1800, 400
 EXPORT_FOLDER = "LSR DICOM"
 OWN_WINDOW_ATTRIBUTE = "LSR.WindowAsLoaded"
 
@@ -33,8 +34,8 @@ class Results:
         self._state = State()
         self._scan: Scan | None = None
         self._watch = Watch()
-        connect(ui.softTissueButton, "clicked()", lambda: self._set_window(*SOFT_TISSUE_HU))
-        connect(ui.boneButton, "clicked()", lambda: self._set_window(*BONE_HU))
+        connect(ui.softTissueButton, "clicked()", lambda: self._set_window(*SOFT_TISSUE_WINDOW_HU))
+        connect(ui.boneButton, "clicked()", lambda: self._set_window(*BONE_WINDOW_HU))
         connect(ui.ownWindowButton, "clicked()", self._restore_window)
         connect(ui.surfacesButton, "clicked()", self._make_surfaces)
         connect(ui.dicomButton, "clicked()", self._save_dicom)
@@ -91,4 +92,4 @@ class Results:
         names = (f"{EXPORT_FOLDER} {number}" if number > 1 else EXPORT_FOLDER for number in itertools.count(1))
         folder = next(Path(place, name) for name in names if not Path(place, name).exists())
         saved = _("Saved as DICOM in {folder}. It names the patient, as the scan does.").format(folder=folder)
-        self._runner.start(lambda: DicomExport(result, folder), lambda nothing: self._ui.newsLabel.setText(saved))
+        self._runner.start(lambda: start_export(result, folder), lambda reply: self._ui.newsLabel.setText(saved))

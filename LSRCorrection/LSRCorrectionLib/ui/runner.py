@@ -11,7 +11,7 @@ from lsr_ct.errors import LsrError
 from slicer.i18n import tr as _
 
 from ..logic import packages
-from ..logic.runs import Installation, Product, Run
+from ..logic.runs import Product, Run, start_installation
 from ..logic.worker import diagnose
 from . import words
 from .widgets import Form
@@ -50,7 +50,7 @@ class Runner:
             if not absent:
                 self._launch(begin, on_finished)
             elif self._agrees(words.install_question(absent)):
-                self._launch(lambda: Installation(absent), lambda nothing: self._launch(begin, on_finished))
+                self._launch(lambda: start_installation(absent), lambda nothing: self._launch(begin, on_finished))
                 self.say(_("Installing. You can go on working in Slicer meanwhile."))
             else:
                 self.say(_("Nothing was installed. LSR will ask again the next time."))
@@ -75,7 +75,7 @@ class Runner:
             self.run = None
             run.job.close()
             stopped = _("The installation was stopped. LSR will ask again for what is still missing.")
-            self.say(stopped if isinstance(run, Installation) else reason)
+            self.say(stopped if run.job.task == "install" else reason)
 
     def say(self, text: str, *, failed: bool = False) -> None:
         self.message = text
@@ -100,7 +100,8 @@ class Runner:
             self.asking = False
 
     def _launch(self, begin: Callable[[], Run[Product]], on_finished: Callable[[Product], None]) -> None:
-        self.run = run = begin()
+        run = begin()
+        self.run = run
         self._finish = lambda: on_finished(run.finish())
         self._show_progress(run)
 
@@ -108,5 +109,5 @@ class Runner:
         fraction, seconds_left = run.job.exchange.progress()
         self._ui.progressBar.maximum = 0 if fraction is None else 100  # with no range, Qt shows that work goes on
         self._ui.progressBar.value = int(100 * (fraction or 0))
-        pips_line = run.job.printed("stdout").strip().rpartition("\n")[2] if isinstance(run, Installation) else ""
+        pips_line = run.job.printed("stdout").strip().rpartition("\n")[2] if run.job.task == "install" else ""
         self._ui.progressLabel.text = pips_line.strip() or words.time_left(fraction, seconds_left)

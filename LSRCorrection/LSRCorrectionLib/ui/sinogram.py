@@ -17,7 +17,8 @@ from .overlays import MEASURED_COLOUR, METAL_COLOUR
 from .views import SINOGRAMS_TAG
 from .widgets import SinogramForm
 
-VIEWS, BINS = 180, 256
+VIEWS = 180
+BINS = 256
 SUBDIVISIONS = 4
 ANGLES = np.linspace(0, np.pi, VIEWS, endpoint=False)
 

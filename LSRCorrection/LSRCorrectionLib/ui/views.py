@@ -22,7 +22,8 @@ from slicer.i18n import tr as _
 if TYPE_CHECKING:
     from ..logic.scan import Scan
 
-BEFORE, AFTER, DIFFERENCE = OWN_VIEWS = "Before", "After", "Difference"  # the Data Probe shows these names
+OWN_VIEWS = "Before", "After", "Difference"  # the Data Probe shows these names
+BEFORE, AFTER, DIFFERENCE = OWN_VIEWS
 SINOGRAMS_TAG = "lsrsinograms"
 BORROWED = vtkMRMLLayoutNode.SlicerLayoutDefaultView
 VERSION_1_LAYOUTS = range(7311, 7318)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from lsr_ct.settings import Settings
 from lsr_ct.tomo.geometry import Grid, Rays
-from lsr_ct.truncation.field import Field
+from lsr_ct.truncation.field import Field, find_field
 from lsr_ct.volume.volume import Volume
 from slicer_tests import scenes
 from vtk.util.numpy_support import vtk_to_numpy
@@ -71,14 +71,13 @@ def warp(node):
 def test_slices_and_masks_keep_their_place_under_a_grid_transform(scene):
     from LSRCorrectionLib.logic import segments
     from LSRCorrectionLib.logic.scan import Scan
-    from LSRCorrectionLib.logic.state import State
 
     node = scenes.add(scenes.sample())
     warp(node)
     scan = Scan(node, Settings())
     assert scan.world(3)[2] == pytest.approx(115)
     assert scan.index_at(np.array([0, 0, 110.0])) == 2
-    segmentation = scan.editable_metal(scan.examine(State().changed(threshold_hu=2000)))
+    segmentation = scan.editable_metal(2000, find_field(scan.stack))
     mask = segments.read_segment(segmentation, "Metal", node)
     np.testing.assert_array_equal(mask, scenes.sample().voxels >= 2000)
 

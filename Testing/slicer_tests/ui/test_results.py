@@ -4,13 +4,13 @@ import dataclasses
 import re
 import types
 import zipfile
-from pathlib import Path
 
 import file_samples
 import lsr_ct
 import numpy as np
 import pydicom
 import pytest
+import SimpleITK as sitk
 import slicer
 import vtk
 from lsr_ct.settings import Settings
@@ -18,6 +18,7 @@ from lsr_ct.volume.volume import COPIED, Volume
 from scipy import ndimage
 from slicer_tests import scenes
 from slicer_tests import user as sees
+from slicer_tests.stand_ins.staging import REPOSITORY
 from vtk.util.numpy_support import vtk_to_numpy
 
 
@@ -196,7 +197,7 @@ def test_a_scene_saved_while_comparing_needs_nothing_of_the_extension(user, ct, 
 def test_a_scene_of_version_1_opens_whole(user, scene):
     """Release 0.1 saved it from its own layout, with a hand mask, a chosen output and a result."""
     user.go_to("Data")
-    assert scene.ReadFromMRB(str(Path(__file__).with_name("scene-version-1.mrb")), True)
+    assert scene.ReadFromMRB(str(REPOSITORY / "Testing/version_1/scene.mrb"), True)
     slicer.app.processEvents()
     assert "Red" in sees.shown_views() and not sees.is_black("Red")
     assert scenes.names() == ["CT", "CT metal", "Output", "Output generated"]
@@ -274,7 +275,11 @@ def test_save_as_dicom_writes_the_derived_series_on_the_scanners_geometry(user, 
         user.click("currentSliceCheckBox")
         result = user.run()
         user.click("differenceCheckBox")
-        assert np.median(abs(scenes.volume_of(sees.volume_in("Difference")).voxels[2, 54:74, 54:74])) < 150
+        after = scenes.volume_of(result)
+        before = sitk.GetArrayFromImage(sitk.Resample(scenes.volume_of(source).to_image(), after.to_image()))
+        middle = np.s_[2, 44:84, 44:84]
+        difference = scenes.volume_of(sees.volume_in("Difference")).voxels
+        np.testing.assert_allclose(difference[middle], (after.voxels - before)[middle], atol=2)
         user.run("dicomButton")
     assert str(tmp_path / "LSR DICOM 2") in user.ui.newsLabel.text
 

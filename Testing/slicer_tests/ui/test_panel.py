@@ -87,7 +87,9 @@ def test_the_field_is_found_and_drawn_where_it_is_typed(user):
     assert extended.GetBounds()[:4] == pytest.approx((-145, 155, -170, 130))
     user.type("centreRightEdit", 3000)
     assert "almost none of the scan" in user.ui.hintLabel.text
-    assert not user.ui.applyButton.enabled
+    assert not (user.ui.applyButton.enabled or user.ui.editMaskButton.enabled)
+    user.type("centreRightEdit", 5)
+    assert user.ui.applyButton.enabled
     user.type("centreRightEdit", "")
     assert user.ui.applyButton.enabled
     assert not user.ui.hintLabel.visible

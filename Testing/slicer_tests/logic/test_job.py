@@ -16,9 +16,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def start(temporary):
-    from LSRCorrectionLib.logic.runs import Correction
+    from LSRCorrectionLib.logic.runs import start_correction
 
-    run = Correction(scenes.add(scenes.sample()), None, Settings(metal=True))
+    run = start_correction(scenes.add(scenes.sample()), None, Settings(metal=True))
     scenes.until(lambda: len(scenes.workers(temporary)) == 2)
     return run
 
@@ -73,7 +73,7 @@ ABANDON = """
 import os, sys
 sys.path.append(sys.argv[1])
 from LSRCorrectionLib.logic.job import Job
-job = Job({"task": "sample"})
+job = Job.start("sample", {})
 print(flush=True)
 sys.stdin.read() or (sys.exit if sys.argv[2] == "quits" else os._exit)(0)
 """
