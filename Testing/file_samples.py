@@ -10,6 +10,8 @@ from pydicom import Dataset, uid
 
 PATIENT_NAME, PATIENT_ID = "Müller^Zoë", "ID4711"
 STUDY_UID, FRAME_UID = "2.25.11", "2.25.12"
+OBLIQUE = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, -3, 30], [0, 0, 0, 1]])
+TILTED = np.array([[1, 0, 0, 10], [0, 0.96, 0, -20], [0, -0.28, 3, 30], [0, 0, 0, 1]])
 
 
 def body(slices=4, size=48, metal=False, seed=0):
