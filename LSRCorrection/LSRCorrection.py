@@ -104,13 +104,17 @@ class LSRCorrectionLogic(ScriptedLoadableModuleLogic):
         inputVolume: vtkMRMLScalarVolumeNode,
         outputVolume: vtkMRMLScalarVolumeNode | None = None,
         thresholdHU: float | None = None,
+        *,
+        segmentation: vtkMRMLSegmentationNode | None = None,
+        segmentID: str = "",
         **settings: Any,
     ) -> vtkMRMLScalarVolumeNode:
         """Remove metal artifacts and return the output volume, a new one unless `outputVolume` is given.
 
         The metal is `segmentID` of `segmentation`, or every voxel from `thresholdHU` up, or else what the engine finds.
         """
-        return self._correct(inputVolume, outputVolume, None, metal=True, threshold_hu=thresholdHU, **settings)
+        settings = dict(metal=True, threshold_hu=thresholdHU, **settings)
+        return self._correct(inputVolume, outputVolume, None, segmentation, segmentID, **settings)
 
     def correctTruncation(
         self,

@@ -33,6 +33,16 @@ def test_metal_in_a_moved_sagittal_volume(logic, scene):
     assert output.GetAttribute("LSR.Summary").startswith("Corrected 2 slices on ")
 
 
+def test_a_segment_of_the_users_is_the_metal(logic, scene):
+    source = scenes.add(scenes.sample())
+    segmentation = scene.AddNewNodeByClass("vtkMRMLSegmentationNode")
+    screw = scenes.paint(segmentation, "Screw", source, np.s_[3, 90:95, 80:85])
+    output = logic.correctMetal(source, segmentation=segmentation, segmentID=screw, method="linear")
+    assert [entry.index for entry in logic.getRecord(output).slices] == [3]
+    with pytest.raises(LsrError, match="segment is missing"):
+        logic.correctMetal(source, segmentation=segmentation, segmentID="Other")
+
+
 def test_truncation_into_a_clone_survives_the_saved_scene(logic, scene, tmp_path):
     scan = scenes.restored(scenes.sample(truncation=True), (0, 1, 2), (False, True, True))
     source = scenes.add(scan)
