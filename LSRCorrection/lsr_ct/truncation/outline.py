@@ -43,6 +43,7 @@ LARGEST_ASYMMETRY_MM = 25.0  # more is an arm on one side only
 GUESS_PENALTY = 3.5  # two guessed sides share much of their error, so one says less of the other
 
 POOLING_PER_ERROR = 1.0  # a spoke is smoothed along the patient over `POOLING_MM` plus this many expected errors
+SHORTFALL = 1.025  # estimates of the distance beyond the edge fall short by this factor
 STEEPEST = 3.0  # how fast the skin may leave the edge, in mm outward for each mm along it
 SHALLOWEST = 0.1
 THINNEST_MM = 1.5  # of tissue beyond a cut
@@ -207,7 +208,8 @@ def join_outlines(scan: CutScan, skins: dict[int, Skin]) -> dict[int, Outline]:
             beyond_mm = radius_mm - scan.edge_mm(index, scan.spokes(SPOKES)).cpu().numpy()
             beyond_mm = ndimage.map_coordinates(beyond_mm, [between], mode="grid-wrap")
             edge_mm = scan.edge_mm(index, scan.spokes(FINE_SPOKES)).cpu().numpy()
-            beyond_mm = anchored(beyond_mm, skin.at_edge > SOLID, edge_mm.mean() * 2 * np.pi / FINE_SPOKES)
+            arc_mm = edge_mm.mean() * 2 * np.pi / FINE_SPOKES
+            beyond_mm = anchored(SHORTFALL * beyond_mm, skin.at_edge > SOLID, arc_mm)
             outlines[index] = Outline(edge_mm, beyond_mm, error_mm, trunk, skin.at_edge)
     return outlines
 

@@ -13,6 +13,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
+from ..prior.skin import FAT
 from ..tomo.units import hounsfield
 from .couch import Couch, find_couch
 from .extension import Extension
@@ -20,8 +21,7 @@ from .outline import FINE_SPOKES, RESOLUTION_MM, Outline, Sampler
 from .scan import CutScan, places
 
 DEPTH_STEP_MM = 1.5  # the prior resolves no more
-SUBCUTANEOUS = 0.92  # fat with its vessels and fibres
-DERMIS = 1.0  # the skin itself, which fades into that fat
+DERMIS = 0.93  # the median of the outer 3 mm of real trunks
 SUBCUTANEOUS_MM = 2.0, 6.0  # the skin's own layers give way to the deep tissue between these depths
 LAYER_REACH_MM = 20.0  # along a layer, the weight of what is seen of it falls by e over this distance
 LAYER_DOUBT = 1e-5  # the prior's weight against that; it prevails only where a layer is nowhere seen
@@ -39,7 +39,7 @@ def tissue(scan: CutScan, index: int, image: Tensor, outline: Outline, prior: Sa
 
     # An unsure prior fades out toward its skin. Where nothing solid lies farther out, it is raised to fat.
     values = prior(steps).cpu().numpy().clip(0.01)
-    values *= (SUBCUTANEOUS / np.maximum.accumulate(values, 1)).clip(1)
+    values *= (FAT / np.maximum.accumulate(values, 1)).clip(1)
     deep = np.interp(depths_mm, SUBCUTANEOUS_MM, (0, 1))
     surface = (1 - deep) * DERMIS
     values = surface + deep * values
