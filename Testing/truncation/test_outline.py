@@ -25,4 +25,10 @@ def test_an_unsure_outline_is_smoothed_farther_along_the_patient():
     radii_mm = np.tile(200 + 10 * np.sin(positions_mm * 2 * np.pi / 60)[:, None], 2)
     errors_mm = np.tile([1.0, 15.0], (len(positions_mm), 1))
     sure, unsure = np.ptp(smoothed_along(positions_mm, radii_mm, errors_mm)[20:-20], axis=0)
-    assert sure > 15 and unsure < 3
+    assert sure > 14 and unsure < 3
+
+
+def test_a_taper_keeps_its_ends():
+    positions_mm = np.arange(0, 300, 3.0)
+    radii_mm = 100 + 0.3 * positions_mm[:, None]
+    assert abs(smoothed_along(positions_mm, radii_mm, np.full_like(radii_mm, 10)) - radii_mm).max() < 1.5

@@ -1,11 +1,14 @@
 import dataclasses
+import json
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from engine_scenes import GRID, anatomy, hu, phantom, rms, shared, stored, truncated, with_metal
+from engine_scenes import GRID, SHARED, anatomy, hu, phantom, rms, shared, stored, truncated, with_metal
 from lsr_ct import Grid, LsrError, Settings, Volume, correct_metal, correct_truncation
+from lsr_ct.truncation.cupping import Evidence, is_cupped
 from lsr_ct.volume.volume import COPIED, StatedFields
+from PIL import Image
 from scipy import ndimage
 
 DISTANCE = GRID.distance_mm()
@@ -187,3 +190,26 @@ def test_a_square_matrix_keeps_every_map_in_place(size):
 def test_the_papers_recipe_is_refused_for_want_of_rays():
     with pytest.raises(LsrError, match="needs measured rays"):
         correct_truncation(truncated(anatomy(), 100, None), Settings(recipe="paper"))
+
+
+@pytest.mark.parametrize(
+    ("name", "radius_mm"), [("vhadditionalhead-05-head.jp2", 68), ("vhadditionalhead-09-head.jp2", 85)]
+)
+def test_a_cropped_head_keeps_its_values(name, radius_mm):
+    if not (SHARED / "native" / name).exists():
+        pytest.skip("needs the real scans")
+    slab = next(one for one in json.loads((SHARED / "native/index.json").read_text())["slabs"] if one["file"] == name)
+    (width, height), (left, top) = slab["crop_size_xy"], slab["crop_offset_xy"]
+    middle = np.asarray(Image.open(SHARED / "native" / name)).astype(np.int16)[height : 2 * height] * 4 - 1024
+    voxels = np.pad(middle, ((top, 512 - top - height), (left, 512 - left - width)), constant_values=-1000)[None]
+    voxels[:, Grid.square(512, slab["pixel_mm"]).distance_mm() > radius_mm] = -2048
+    result = correct_truncation(Volume.from_array(voxels, (slab["pixel_mm"], slab["pixel_mm"], 3.0)))
+    assert "inside_change_hu" not in result.record.found
+
+
+@pytest.mark.parametrize(
+    ("soft_mm2", "doubted", "cupped"), [(3e4, False, True), (5e3, False, False), (3e4, True, False)]
+)
+def test_faint_evidence_counts_only_in_ample_tissue_of_a_trunk(soft_mm2, doubted, cupped):
+    evidence = Evidence(spread_hu=30, gain=0.12, soft_mm2=soft_mm2, air=0, rim=False, unbiased=None)
+    assert is_cupped([evidence], None, doubted=doubted) == cupped

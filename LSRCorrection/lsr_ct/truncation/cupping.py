@@ -25,11 +25,11 @@ from .field import Field
 from .outline import FINE_SPOKES
 from .scan import CutScan
 
-# The least gain and spread in HU that count as cupping. Among 94 correct slices, of which half had another scale, more
-# contrast or more noise, the largest gain was 0.065.
+# The least gain and spread in HU that count as cupping. Correct slices of trunks gave gains of up to 0.065.
 USUAL_BOUNDS = 0.08, 11.0
 STATED_BOUNDS = 0.04, 8.0  # where the header says that the rays end at the field's edge
-DOUBTED_BOUNDS = 0.25, 40.0  # streaks, and limbs that the prior misjudges, mimic less
+DOUBTED_BOUNDS = 0.25, 40.0  # streaks, and heads and limbs that the prior misjudges, mimic less
+AMPLE_TISSUE_MM2 = 18_000.0  # less soft tissue gains more by chance, so the least gain rises in proportion
 AIR = 0.06
 MOST_AIR = 0.35  # a field that holds more shows limbs, or cuts a trunk so little that only a rim counts
 LEAST_RIM_GAIN = -0.05  # a rim on one arm hardly changes the histogram
@@ -84,6 +84,7 @@ class Evidence:
     Attributes:
         spread_hu: The fitted bias's standard deviation in soft tissue. Its mean could be the scanner's calibration.
         gain: By how much the entropy of the soft tissue's histogram falls without it.
+        soft_mm2: The area of that tissue.
         air: The share of the field that is air.
         rim: Whether the slice has the bright rim of rays that were not extrapolated.
         unbiased: The slice without the bias.
@@ -91,6 +92,7 @@ class Evidence:
 
     spread_hu: float
     gain: float
+    soft_mm2: float
     air: float
     rim: bool
     unbiased: Tensor
@@ -109,7 +111,8 @@ class Evidence:
             gain = _entropy(smooth) - _entropy(smooth - bias)
         air = float((guess < AIR)[:, edge.known].float().mean())
         rim = gain > LEAST_RIM_GAIN and _rises_to_rim(scan, index, image)
-        return cls(spread_hu, gain, air, rim, edge.unbiased(image, fit, guess))
+        soft_mm2 = float(soft.sum() * np.prod(scan.stack.grid.pixel_mm))
+        return cls(spread_hu, gain, soft_mm2, air, rim, edge.unbiased(image, fit, guess))
 
 
 def _rises_to_rim(scan: CutScan, index: int, image: Tensor) -> bool:
@@ -134,11 +137,14 @@ def _entropy(values: Tensor) -> float:
     return float(special.entr(shares).sum())
 
 
-def is_cupped(slices: list[Evidence], rays: StatedRays, *, streaked: bool) -> bool:
+def is_cupped(slices: list[Evidence], rays: StatedRays, *, doubted: bool) -> bool:
     """Whether a volume without a rim is cupped. Medians decide, so more slices give a false bias no more chances."""
     if rays == "complete" or not slices:
         return False
-    gain, spread_hu, air = np.median([(one.gain, one.spread_hu, one.air) for one in slices], 0)
+    gain, spread_hu, soft_mm2, air = np.median([(one.gain, one.spread_hu, one.soft_mm2, one.air) for one in slices], 0)
     bounds = STATED_BOUNDS if rays == "truncated" else USUAL_BOUNDS
-    least_gain, least_spread_hu = DOUBTED_BOUNDS if streaked or air > MOST_AIR else bounds
+    least_gain, least_spread_hu = bounds
+    least_gain = min(least_gain * max(1, AMPLE_TISSUE_MM2 / max(1, soft_mm2)), DOUBTED_BOUNDS[0])
+    if doubted or air > MOST_AIR:
+        least_gain, least_spread_hu = DOUBTED_BOUNDS
     return bool(gain > least_gain and spread_hu > least_spread_hu)

@@ -42,7 +42,8 @@ ROUGHNESS_MM = 4.0  # folds of skin, which the other side does not have
 LARGEST_ASYMMETRY_MM = 25.0  # more is an arm on one side only
 GUESS_PENALTY = 3.5  # two guessed sides share much of their error, so one says less of the other
 
-POOLING_PER_ERROR = 1.0  # a spoke is smoothed along the patient over `POOLING_MM` plus this many expected errors
+POOLING_PER_ERROR = 2.0  # a spoke is smoothed along the patient over `POOLING_MM` plus this many expected errors
+SLOPE_RIDGE = 0.1  # of that spread squared; it keeps a short slab from tilting the outline
 SHORTFALL = 1.025  # estimates of the distance beyond the edge fall short by this factor
 STEEPEST = 3.0  # how fast the skin may leave the edge, in mm outward for each mm along it
 SHALLOWEST = 0.1
@@ -215,13 +216,21 @@ def join_outlines(scan: CutScan, skins: dict[int, Skin]) -> dict[int, Outline]:
 
 
 def smoothed_along(positions_mm: np.ndarray, radii_mm: np.ndarray, errors_mm: np.ndarray) -> np.ndarray:
-    """Radii `[slice, spoke]`, each averaged along the patient: the farther, the less sure it is."""
+    """Radii `[slice, spoke]`, each from a straight line through its neighbours: the farther, the less sure it is.
+
+    A mean would blunt the shoulders and the ends of the scan.
+    """
     smooth = np.empty_like(radii_mm)
+    errors_mm = ndimage.uniform_filter1d(errors_mm, 5, axis=0)  # or their flicker would roughen the outline
     for row, (position_mm, error_mm) in enumerate(zip(positions_mm, errors_mm, strict=True)):
         sigma_mm = POOLING_MM + POOLING_PER_ERROR * error_mm
         near = abs(positions_mm - position_mm) < 3 * sigma_mm.max()
-        weights = np.exp(-(((positions_mm[near, None] - position_mm) / sigma_mm) ** 2) / 2) / (errors_mm[near] + 1)
-        smooth[row] = np.average(radii_mm[near], 0, weights)
+        along = (positions_mm[near, None] - position_mm) / sigma_mm
+        weights = np.exp(-(along**2) / 2) / (errors_mm[near] + 1)
+        middle = np.average(along, 0, weights)
+        variance = np.average((along - middle) ** 2, 0, weights)
+        slope_mm = np.average((along - middle) * radii_mm[near], 0, weights) / (variance + SLOPE_RIDGE)
+        smooth[row] = np.average(radii_mm[near], 0, weights) - slope_mm * middle
     return smooth
 
 

@@ -23,6 +23,7 @@ from .scan import CutScan, places
 DEPTH_STEP_MM = 1.5  # the prior resolves no more
 DERMIS = 0.93  # the median of the outer 3 mm of real trunks
 SUBCUTANEOUS_MM = 2.0, 6.0  # the skin's own layers give way to the deep tissue between these depths
+HAZE = 0.15  # fainter ripples in the prior's image are not scaled up to anatomy
 LAYER_REACH_MM = 20.0  # along a layer, the weight of what is seen of it falls by e over this distance
 LAYER_DOUBT = 1e-5  # the prior's weight against that; it prevails only where a layer is nowhere seen
 DENSEST = 2.5  # of bone; anything denser is metal, which is not continued
@@ -38,8 +39,8 @@ def tissue(scan: CutScan, index: int, image: Tensor, outline: Outline, prior: Sa
     steps = scan.spokes(FINE_SPOKES)[:, None] * scan.backend.tensor(outline.radius_mm[:, None] - depths_mm)
 
     # An unsure prior fades out toward its skin. Where nothing solid lies farther out, it is raised to fat.
-    values = prior(steps).cpu().numpy().clip(0.01)
-    values *= (FAT / np.maximum.accumulate(values, 1)).clip(1)
+    values = prior(steps).cpu().numpy().clip(0) + HAZE
+    values = values * ((FAT + HAZE) / np.maximum.accumulate(values, 1)).clip(1) - HAZE
     deep = np.interp(depths_mm, SUBCUTANEOUS_MM, (0, 1))
     surface = (1 - deep) * DERMIS
     values = surface + deep * values

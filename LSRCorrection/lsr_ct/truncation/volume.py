@@ -19,9 +19,9 @@ from ..record import Advance, SliceMethod, SliceRecord
 from ..settings import Settings
 from ..tomo.units import hounsfield
 from ..volume.volume import WHOLLY_GENERATED
-from .cupping import Evidence, fit_bias, is_cupped, pooled_bias, stated_rays
+from .cupping import Evidence, StatedRays, fit_bias, is_cupped, pooled_bias, stated_rays
 from .extension import Extension, width_to_hold
-from .outline import Outline, estimate_skin, join_outlines
+from .outline import Outline, Skin, estimate_skin, join_outlines
 from .outpainting import FIRST_PASSES, Outpainter
 from .painting import Painter, typical_couch
 from .scan import CutScan
@@ -78,6 +78,7 @@ class Truncation:
         self._sample = _spread(clean or cut)
         if prior:
             self._outpainter = Outpainter(prior, settings, scan)
+            self._skin_network = load_skin(scan.backend.device)
         self._fits: dict[int, Tensor] = {}
         self._flattened: set[int] = set()
         self._notes: list[str] = []
@@ -148,7 +149,7 @@ class Truncation:
         elif marks is not None and (scan.stack.upright(marks)[self._sample] >= WHOLLY_GENERATED).mean() > EXTENDED:
             kept = "An earlier run extended this scan"
         # A rim overrules the header, which registration may have copied from another scan.
-        elif any(one.rim for one in sampled) or is_cupped(list(evidence.values()), rays, streaked=self._all_streaked):
+        elif any(one.rim for one in sampled) or self._is_cupped(evidence, rays):
             kept = None
         elif rays == "complete":
             kept = "The header says that the rays reached past this field"
@@ -161,6 +162,16 @@ class Truncation:
         if self._has_metal and not self._settings.metal and inside != "keep" and not (kept and rays == "complete"):
             self._notes.append("Metal is in the way, so correct it in the same run (--metal on the command line).")
         return not kept
+
+    def _is_cupped(self, evidence: dict[int, Evidence], rays: StatedRays) -> bool:
+        """The prior knows trunks, so in a head or a limb its own error would pass for a bias."""
+        skins = [self._skin(i, one.unbiased, cupped=False) for i, one in evidence.items() if i not in self._copied]
+        is_misjudged = bool(skins) and bool(np.median([skin.trunk for skin in skins]) < 0.5)
+        return is_cupped(list(evidence.values()), rays, doubted=self._all_streaked or is_misjudged)
+
+    def _skin(self, index: int, image: Tensor, *, cupped: bool) -> Skin:
+        prior = partial(self._outpainter.sample, index)
+        return estimate_skin(self._skin_network, self._scan, index, image, prior, cupped=cupped)
 
     def _encode(self, cupped: bool, advance: Advance) -> None:
         """Have the prior's image made for the slices that no reference covers. Each advances by one."""
@@ -178,11 +189,9 @@ class Truncation:
 
     def _outlines(self, cupped: bool, advance: Advance) -> dict[int, Outline]:
         """Those that are sure enough to be drawn."""
-        network = load_skin(self._scan.backend.device)
         skins = {}
         for index in self._guessed:
-            prior = partial(self._outpainter.sample, index)
-            skins[index] = estimate_skin(network, self._scan, index, self._image(index), prior, cupped=cupped)
+            skins[index] = self._skin(index, self._image(index), cupped=cupped)
             advance(0)
         outlines = join_outlines(self._scan, skins)
         if outlines:
