@@ -85,7 +85,8 @@ class SkinNetwork(nn.Module):
             edge_mm: The distance of the field's edge from its centre, along each spoke.
         """
         radius_mm = edge_mm.mean(1, keepdim=True)
-        features, skips = self.stem(_inputs(samples, edge_mm, radius_mm)), []
+        features = self.stem(_inputs(samples, edge_mm, radius_mm))
+        skips = []
         for block, halve in zip(self.down_blocks, self.halvings, strict=True):
             skips.append(block(features))
             features = halve(skips[-1].reshape(len(samples), features.shape[1] // 2, -1))

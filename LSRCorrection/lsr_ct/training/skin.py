@@ -25,8 +25,12 @@ from .scans import find_patients
 
 FORMAT = "lsr-ct-skin"
 CANVAS = Grid.square(256, 2.0)
-STEPS, BATCH, RATE, WEIGHT_DECAY = 6000, 64, 3e-3, 0.1
-WARM_UP_STEPS, MOMENTUM = 30, 0.93
+STEPS = 6000
+BATCH = 64
+RATE = 3e-3
+WEIGHT_DECAY = 0.1
+WARM_UP_STEPS = 30
+MOMENTUM = 0.93
 FARTHEST_MM = 220.0  # beyond the edge, that the skin is looked for
 OUTER_SAMPLES = 48
 DEEPEST_MM = 20.0  # skin farther inside the field counts as this deep
@@ -71,7 +75,8 @@ class Cutter:
 
     def cut(self, indices: Tensor) -> Cuts:
         """Pose, stretch and bend each slice, and cut it with a circle or a rectangle."""
-        skins, chance = self._skins[indices][:, None], BatchRandom(indices)
+        skins = self._skins[indices][:, None]
+        chance = BatchRandom(indices)
         middle = skins.mean(-1, keepdim=True)
         size_mm = (skins - middle).abs().amax(-1, keepdim=True).clamp(min=NARROWEST_RADIUS_MM)
         spread = size_mm * torch.where(chance.happens(0.75), 0.09, 0.3)
@@ -96,7 +101,8 @@ class Cutter:
 
 def _shapes(chance: BatchRandom) -> Tensor:
     """`[slice, spoke, 1]`: the edge's distance for fields of unit radius. One in eight is a rectangle."""
-    angles, aspect = spoke_angles()[:, None], chance.log_uniform(0.85, 1.2)
+    angles = spoke_angles()[:, None]
+    aspect = chance.log_uniform(0.85, 1.2)
     rectangle = 0.9 / torch.maximum(angles.cos().abs() * aspect, angles.sin().abs() / aspect)
     return torch.where(chance.happens(1 / 8), rectangle, 1)
 
@@ -109,7 +115,8 @@ def _bent(places: Tensor, chance: BatchRandom) -> Tensor:
 
     turn = torch.where(chance.happens(0.12), chance.uniform(0, 2 * torch.pi), chance.normal(0.06))
     places = torch.where(chance.happens(0.5), -places.conj(), places) * torch.exp(1j * turn)
-    x, y = places.real.clamp(-1.3, 1.3), places.imag.clamp(-1.3, 1.3)
+    x = places.real.clamp(-1.3, 1.3)
+    y = places.imag.clamp(-1.3, 1.3)
     # A real patient varies symmetrically for the most part, and lies on a couch that stays level.
     right = x * (chance.normal(0.06) + y * chance.normal(0.07) + x * x * chance.normal(0.03))
     down = y * (chance.normal(0.06) + y * chance.normal(0.05) + x * x * chance.normal(0.06))
@@ -150,7 +157,8 @@ def train_skin_file(scans: Path, path: Path, progress: Progress, *, steps: int =
 def train_skin(store: SliceStore, pixel_mm: float, steps: int, seed: int, progress: Progress) -> SkinNetwork:
     """A network trained on all of a store's slices, on the CPU."""
     reseed(seed)
-    cutter, network = Cutter(store, pixel_mm), SkinNetwork()
+    cutter = Cutter(store, pixel_mm)
+    network = SkinNetwork()
     odds = torch.from_numpy(store.odds)
     optimiser = Muon(network, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY, adam_share=1 / 3)
     for step in range(steps):

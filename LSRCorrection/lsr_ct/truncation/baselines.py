@@ -21,7 +21,8 @@ LENGTHS = (0.2, 1.5)  # the shortest and the longest tail, relative to the readi
 HULL_SHARE = 0.8  # an ellipse through a patient's middle reaches further than the patient does
 MASS_QUANTILE = 0.85  # of the views' estimates; too little mass cuts tails off, which costs more than too much
 FITTED_RAYS = 3000
-DENSITY, DENSITY_PULL = 0.9, 150.0
+DENSITY = 0.9  # of the ellipse, relative to water
+DENSITY_PULL = 150.0  # the misfit in mm that a unit of deviation from that costs
 
 
 def complete_classically(method: str, sinograms: torch.Tensor, measured: torch.Tensor, rays: Rays) -> torch.Tensor:
@@ -45,7 +46,8 @@ def _adt_slice(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> to
     if measured.all() or not measured.any():
         return torch.where(measured, sinogram, 0)
     angles = np.array(rays.angles)[:, None] - rays.fan_angles
-    distances, kept = np.broadcast_to(rays.distances_mm, rays.shape), measured[0].cpu().numpy()
+    distances = np.broadcast_to(rays.distances_mm, rays.shape)
+    kept = measured[0].cpu().numpy()
     hull = Ellipse.fit(sinogram[0].cpu().numpy()[kept], angles[kept], distances[kept])
     middle, half = hull.shadow(angles)
     shadow = torch.from_numpy(abs(distances - middle) < half).to(sinogram.device)
@@ -59,7 +61,8 @@ def _adt_slice(sinogram: torch.Tensor, measured: torch.Tensor, rays: Rays) -> to
     # A fan's views of one object differ in mass. The hull's own views say by how much.
     expected = total(torch.from_numpy(hull.project(angles, distances)).to(sinogram)).clamp(min=1)
     inner = total(join_tails(sinogram, measured, edges, [torch.zeros_like(sinogram)] * 2))
-    seen, mass = measured.any(-1, keepdim=True), None
+    seen = measured.any(-1, keepdim=True)
+    mass = None
     for _ in range(4):
         lengths = [
             length.clamp(LENGTHS[0] * edge.value, LENGTHS[1] * edge.value).minimum(edge.room_mm).clamp(min=1e-3)
@@ -111,7 +114,9 @@ class Ellipse:
         Central rays cannot tell a small dense body from a large light one, so the density is held near a torso's.
         """
         pick = np.random.default_rng(0).integers(len(readings), size=FITTED_RAYS)
-        readings, angles, distances_mm = readings[pick], angles[pick], distances_mm[pick]
+        readings = readings[pick]
+        angles = angles[pick]
+        distances_mm = distances_mm[pick]
 
         def misfit(values: np.ndarray) -> np.ndarray:
             error = (cls(*values).project(angles, distances_mm) - readings) / FITTED_RAYS**0.5

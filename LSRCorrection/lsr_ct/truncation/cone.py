@@ -13,8 +13,8 @@ from ..tomo.inpainting import interpolate_gaps
 from ..tomo.measurement import Measurement, Panel, scratch
 from .sinogram import FADE_MM, past_the_ends
 
-GUIDE_MM = 4.0
-_PEDESTAL_MM = 1.0
+GUIDE_MM = 4.0  # the height of a group of rows, at the isocentre
+_PEDESTAL_MM = 1.0  # of water; it keeps the ratio of two rays through air finite
 
 
 def row_groups(panel: Panel) -> list[np.ndarray]:
@@ -34,7 +34,8 @@ def guide_fans(panel: Panel, values: np.ndarray, advance: Advance) -> Measuremen
     """
     groups = row_groups(panel)
     shape = (len(groups), *panel.cone.rays.shape)
-    means, measured = scratch(shape, np.float32), scratch(shape, bool)
+    means = scratch(shape, np.float32)
+    measured = scratch(shape, bool)
     tilts = tilt_cosines(panel.cone.rays, panel.heights_mm)
     for index, rows in enumerate(groups):
         counts = np.zeros(shape[1:], np.float32)
@@ -59,14 +60,18 @@ class MissingRays:
     def __init__(
         self, panel: Panel, values: np.ndarray, completion: Completion, guides: np.ndarray | None, backend: Backend
     ) -> None:
-        self._panel, self._values, self._guides, self._backend = panel, values, guides, backend
+        self._panel = panel
+        self._values = values
+        self._guides = guides
+        self._backend = backend
         self.completion = completion
         self._to_rows = backend.tensor(z_interpolation(panel.heights_mm, guide_heights_mm(panel)))
         self._tilts = backend.tensor(tilt_cosines(completion.rays, panel.heights_mm))
 
     def views(self, views: slice) -> tuple[Tensor, Tensor]:
         """Every row of some of the full scan's views, in mm of water, and which rays were measured."""
-        panel, backend = self._panel, self._backend
+        panel = self._panel
+        backend = self._backend
         if self._guides is None:
             return panel.views(views, backend.device, self._values)
         guides = backend.tensor(self._guides[:, views])

@@ -17,14 +17,19 @@ from .shapes import Field as Field
 
 SAMPLED_SLICES = 9
 SOLID_HU = -500.0
+NEARLY_AIR_HU = -900.0
+FILL_SHARE = 0.1  # of the image's border, that a value must fill to count as padding
+SOLID_SHARE = 0.8  # of a stretch of the edge, for a cut
 PADDING_SPREAD_HU = 1.5  # resampling rounds a constant to either neighbour
 LEAST_ARC = 0.06  # the share of a circle that must be seen for it to count
 FARTHEST_CENTRE = 0.35  # from the middle, in image widths; a flat arc around a point farther out is skin
 LEAST_VARIETY_HU = 50.0  # along the edge of a field; a round phantom's edge is more even
 BLENDED_PIXELS = 8  # the deepest that resampling mixes the padding into the field
-BLENDED, UNBLENDED = 0.75, 0.96  # of the density just within
+BLENDED = 0.75  # of the density just within; a darker last ring holds padding
+UNBLENDED = 0.96  # from this share on a ring holds none
 LEAST_CUT_MM = 12.0  # a couch is thinner than this where it leaves the field
-RIM_DROP_HU, RIM_RISE_HU = 700.0, 150.0  # across an unmasked rim, and toward it from 10 pixels within
+RIM_DROP_HU = 700.0  # across an unmasked rim
+RIM_RISE_HU = 150.0  # toward it, from 10 pixels within
 
 
 def find_field(stack: Stack, radius_mm: float | None = None, centre_mm: tuple[float, float] | None = None) -> Field:
@@ -42,12 +47,14 @@ def find_field(stack: Stack, radius_mm: float | None = None, centre_mm: tuple[fl
 
 def cut_slices(stack: Stack, field: Field, among: Iterable[int]) -> list[int]:
     """The slices in which the edge of the field runs through something as solid as a body."""
-    cut, last = [], None
+    cut = []
+    last = None
     for index in among:
         if (own := field.at(index)) != last:
-            last, (pixels, window) = own, _edge_band(stack.grid, own)
+            last = own
+            (pixels, window) = _edge_band(stack.grid, own)
         solid = stack.scale.hu_of(stack.voxels[index][pixels]) > SOLID_HU
-        if solid.size and ndimage.uniform_filter1d(solid.astype(np.float32), window, mode="wrap").max() > 0.8:
+        if solid.size and ndimage.uniform_filter1d(solid.astype(np.float32), window, mode="wrap").max() > SOLID_SHARE:
             cut.append(index)
     return cut
 
@@ -65,7 +72,9 @@ def _edge_band(grid: Grid, field: Field) -> tuple[tuple[np.ndarray, ...], int]:
 
 class _FieldFinder:
     def __init__(self, stack: Stack) -> None:
-        self._stack, self._grid, self._pixel_mm = stack, stack.grid, max(stack.grid.pixel_mm)
+        self._stack = stack
+        self._grid = stack.grid
+        self._pixel_mm = max(stack.grid.pixel_mm)
         # A registered scan may fill only some of its new grid's slices.
         probes = stack.voxels[:, :: max(1, stack.grid.shape[0] // 32), :: max(1, stack.grid.shape[1] // 32)]
         self._filled = np.flatnonzero(probes.max((1, 2)) > probes.min((1, 2)))
@@ -75,7 +84,7 @@ class _FieldFinder:
         border = np.concatenate([self._hu[:, [0, -1]].ravel(), self._hu[:, :, [0, -1]].ravel()])
         values, counts = np.unique(border.round(), return_counts=True)
         # Resampling pads with air, or with zero.
-        self._fills = values[(counts > 0.1 * border.size) & ((values < -900) | (values == 0))]
+        self._fills = values[(counts > FILL_SHARE * border.size) & ((values < NEARLY_AIR_HU) | (values == 0))]
 
     def field(self) -> Field:
         scanned = Border(np.max(self._scanned(self._hu), 0), self._grid)
@@ -183,13 +192,15 @@ class _FieldFinder:
     def _blended_mm(self, field: Field) -> float:
         """How deep the padding darkens the field: resampling blends the two, and some scanners add a ring of air."""
         count = 2 * BLENDED_PIXELS + 4
-        rings, densities = [], []
+        rings = []
+        densities = []
         for index, hu in zip(self._sample, self._hu, strict=True):
             ring = np.floor(2 * field.at(index).depth_mm(self._grid) / self._pixel_mm + 1e-3)
             near = (ring >= 0) & (ring < count)
             rings.append(ring[near].astype(int))
             densities.append(hu[near] - AIR_HU)
-        ring, density = np.concatenate(rings), np.concatenate(densities)
+        ring = np.concatenate(rings)
+        density = np.concatenate(densities)
         solid = density > SOLID_HU - AIR_HU
         shares = np.bincount(ring, solid, count) / np.bincount(ring, minlength=count).clip(1)
         if shares.max() < 0.01:
@@ -214,7 +225,7 @@ class _FieldFinder:
         centre = self._stated_centre(stated.reconstruction_centre_mm)
         field = Field(stated.reconstruction_diameter_mm / 2, centre, source="header")
         beyond = field.depth_mm(self._grid) < -2 * self._pixel_mm
-        if not 0 < beyond.mean() < 0.99 or self._scanned(self._hu[:, beyond], -900).mean() > 1e-4:
+        if not 0 < beyond.mean() < 0.99 or self._scanned(self._hu[:, beyond], NEARLY_AIR_HU).mean() > 1e-4:
             return None
         return dataclasses.replace(field, radius_mm=field.radius_mm - self._blended_mm(field))
 
@@ -227,7 +238,10 @@ class _FieldFinder:
         centre = self._stated_centre(stated.data_collection_centre_mm if stated else None)
         radii_mm = np.arange(min(self._grid.size_mm) / 8, np.hypot(*self._grid.size_mm) / 2, self._pixel_mm)
         polar = self._polar(centre, radii_mm)
-        deep, within, rim, beyond = polar[:, :-29], polar[:, 15:-14], polar[:, 25:-4], polar[:, 29:]
+        deep = polar[:, :-29]
+        within = polar[:, 15:-14]
+        rim = polar[:, 25:-4]
+        beyond = polar[:, 29:]
         seen = np.isfinite(beyond) & (within > SOLID_HU)
         rises = (rim - within > RIM_RISE_HU) & (within - deep > RIM_RISE_HU / 3)
         hits = (seen & rises & (rim - beyond > RIM_DROP_HU)).sum((0, 2))

@@ -34,7 +34,7 @@ ARC = 2 * np.pi / FINE_SPOKES
 
 def tissue(scan: CutScan, index: int, image: Tensor, outline: Outline, prior: Sampler) -> np.ndarray:
     """`[spoke, depth]`. A trunk's tissue is the prior's. A head or a limb continues its own layers along the skin."""
-    depths_mm = np.arange(0, outline.beyond_mm.max() + SUBCUTANEOUS_MM[1], DEPTH_STEP_MM, np.float32)
+    depths_mm = np.arange(0, outline.beyond_mm.max() + SUBCUTANEOUS_MM[1], DEPTH_STEP_MM, dtype=np.float32)
     past_edge_mm = outline.beyond_mm[:, None] - depths_mm
     steps = scan.spokes(FINE_SPOKES)[:, None] * scan.backend.tensor(outline.radius_mm[:, None] - depths_mm)
 
@@ -130,7 +130,9 @@ class Painter:
         radius_mm = outline.radius_mm - SUBCUTANEOUS_MM[1] * (outline.beyond_mm == 0)
         depth_mm = _around(radius_mm, self._spokes) - self._radii_mm
         near = depth_mm > -SUBCUTANEOUS_MM[1]
-        pixels, spokes, depth_mm = self._pixels[near], self._spokes[near], depth_mm[near]
+        pixels = self._pixels[near]
+        spokes = self._spokes[near]
+        depth_mm = depth_mm[near]
         slope = (np.roll(outline.radius_mm, -1) - np.roll(outline.radius_mm, 1)) / (2 * ARC * outline.radius_mm)
         share = (0.5 + depth_mm / _around(np.hypot(1, slope), spokes) / width_mm).clip(0, 1)
         closed = np.pad(table, ((1, 1), (0, 0)), "wrap")

@@ -27,11 +27,13 @@ BEND_SPACING_MM = 6.0  # between the slices that get a fit of their own
 BEND_WIDTH_MM = 60.0  # the Gaussians' spread and spacing
 STIFFNESS = 2e-3  # the squared ratio of a pixel's likely error to a Gaussian's likely height in mm
 OUTLIER = 0.15  # a larger difference is gas or contrast agent that came or went
-BLURS_MM = 6.0, 4.0, 3.0, 2.0, 2.0
+BLURS_MM = 6.0, 4.0, 3.0, 2.0, 2.0  # of each step of the fit
 RIM_MM = 5.0  # of the field's edge, which is not compared
 PAST_END_MM = 5.0  # the reference's last slice stands for this much beyond it
-WIDEST_MM = 900.0
-SEAM_MM, LARGEST_SEAM = 10.0, 0.1  # a larger difference at the edge is anatomy, and not a level
+WIDEST_MM = 900.0  # around the field, that the reference's patient is looked for
+SEAM_MM = 10.0  # over which the copied tissue is brought to the scan's level
+TISSUE = 0.7  # relative to water; the level is compared only in what is denser
+LARGEST_SEAM = 0.1  # a larger difference at the edge is anatomy, and not a level
 DETAIL_MM = 6.0  # any two patients agree in what is coarser
 LEAST_MATCH = 0.6  # scans of one patient gave 0.75 or more, and scans of two at most 0.5
 
@@ -47,7 +49,8 @@ class Reference:
     """
 
     def __init__(self, scan: CutScan, stack: Stack, wanted: list[int], cut: list[int], advance: Advance) -> None:
-        self._scan, self._backend = scan, scan.backend
+        self._scan = scan
+        self._backend = scan.backend
         self.use(stack)
         self._has_rim = any(scan.edge(index).has_rim(scan.read(index)) for index in cut[:: max(1, len(cut) // 4)])
         sides = np.divide(scan.stack.grid.size_mm, PIXEL_MM).astype(int) + 12
@@ -82,16 +85,15 @@ class Reference:
 
     def use(self, stack: Stack) -> None:
         """Copy from this volume, which lies where the reference does."""
-        self._stack, self._slices = stack, Slices.of(stack, stack.voxels, stack.grid)
+        self._stack = stack
+        self._slices = Slices.of(stack, stack.voxels, stack.grid)
         marks = stack.volume.generated
         self._marks = None if marks is None else Slices.of(stack, stack.upright(marks), stack.grid)
 
     def _coarse(self, stack: Stack) -> Slices:
         grid = Grid.square(int(max(stack.grid.size_mm) / VOXEL_MM) + 1, VOXEL_MM)
-        shrink, keys = (
-            Resampler(stack.grid, grid, self._backend.device),
-            _every(stack, list(range(stack.count)), VOXEL_MM),
-        )
+        shrink = Resampler(stack.grid, grid, self._backend.device)
+        keys = _every(stack, list(range(stack.count)), VOXEL_MM)
         images = [
             shrink.to_target(self._backend.images(stack.hu([index])).clamp_(0, 2)).cpu().numpy() for index in keys
         ]
@@ -99,7 +101,8 @@ class Reference:
 
     def _seen(self, index: int) -> tuple[Tensor, Tensor]:
         """A slice without its bright rim on the coarse grid, and where it can be compared."""
-        edge, image = self._scan.edge(index), self._scan.read(index)
+        edge = self._scan.edge(index)
+        image = self._scan.read(index)
         image = edge.flattened(image) if self._has_rim else image
         share = self._shrink.to_target(edge.known[None])
         known = blur(share, RIM_MM / PIXEL_MM / 2) > 0.97
@@ -107,7 +110,8 @@ class Reference:
 
     def _points(self, index: int, at: np.ndarray) -> np.ndarray:
         """Where places of one of the scan's slices lie in the reference."""
-        stack, turn = self._scan.stack, self._motion[:3, :3]
+        stack = self._scan.stack
+        turn = self._motion[:3, :3]
         middle = turn @ stack.middles[index] + self._motion[:3, 3]
         return middle + np.stack([at.real, at.imag], -1) @ (stack.axes[:2] @ turn.T)
 
@@ -123,7 +127,9 @@ class Reference:
 
     def _fit_bend(self, index: int, image: Tensor, known: Tensor) -> list[float]:
         """Gauss-Newton steps on the difference in detail. Returns the sums from which `match` and `bend_mm` follow."""
-        grid, backend, at = self._grid, self._backend, places(self._grid)
+        grid = self._grid
+        backend = self._backend
+        at = places(self._grid)
         fine = Grid((2 * grid.shape[0], 2 * grid.shape[1]), (PIXEL_MM / 2, PIXEL_MM / 2))
         rigid = torch.nn.functional.avg_pool2d(
             backend.tensor(self._density(self._points(index, places(fine))))[None], 2
@@ -175,12 +181,13 @@ class Reference:
         Args:
             image: The slice, to whose level the copied tissue is brought at the edge.
         """
-        grid, new = extension.grid, extension.new(index)
+        grid = extension.grid
+        new = extension.new(index)
         points = self._bent_points(index, grid, extension.shift)
         density = self._density(points)
         marks = 0 if self._marks is None else self._marks.at(points[new], order=0)
         guess = self._backend.tensor(density[extension.window])
-        both = self._scan.edge(index).known & (image[0] > 0.7) & (guess > 0.7)
+        both = self._scan.edge(index).known & (image[0] > TISSUE) & (guess > TISSUE)
         planes = image.new_zeros(2, *grid.shape)
         difference = (image[0] - guess).clamp(-LARGEST_SEAM, LARGEST_SEAM)
         planes[(slice(None), *extension.window)] = torch.stack([difference * both, both])
@@ -197,7 +204,8 @@ class Reference:
 
     @property
     def reach_mm(self) -> float:
-        grid, centre = Grid.square(int(WIDEST_MM / 6), 6.0), self._scan.centre
+        grid = Grid.square(int(WIDEST_MM / 6), 6.0)
+        centre = self._scan.centre
         solid = np.zeros(grid.shape, bool)
         for index in self._bends:
             solid |= ndimage.binary_opening(self._density(self._bent_points(index, grid, centre)) > 0.5)

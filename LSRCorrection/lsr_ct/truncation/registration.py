@@ -124,7 +124,8 @@ def _best_shift(
         return signal.fftconvolve(a, b[::-1, ::-1, ::-1])
 
     moving = thinned(detail(moving, np.ones_like(covered), SHADING_MM / VOXEL_MM) * covered)
-    fixed, weight = detail(fixed, mask, SHADING_MM / VOXEL_MM), thinned(mask)
+    fixed = detail(fixed, mask, SHADING_MM / VOXEL_MM)
+    weight = thinned(mask)
     # The reference counts as air beside its slices, and as unknown past their ends.
     layers = thinned(covered).max((1, 2))[:, None, None]
     overlap = correlate(layers, weight.sum((1, 2), keepdims=True))

@@ -99,7 +99,8 @@ class Border:
     """The outermost marked pixels of each row and column of a mask."""
 
     def __init__(self, mask: np.ndarray, grid: Grid) -> None:
-        found, steps = [], []
+        found = []
+        steps = []
         for view, order in ((mask, [0, 1]), (mask.T, [1, 0])):
             lines = np.flatnonzero(view.any(1))
             for ends, step in ((view[lines].argmax(1), -1), (view.shape[1] - 1 - view[lines, ::-1].argmax(1), 1)):
@@ -112,13 +113,15 @@ class Border:
         beside = np.concatenate(steps)
         beside = beside[((beside >= 0) & (beside < grid.shape)).all(1)]
         self._beside = (beside - (np.array(grid.shape) - 1) / 2) * grid.pixel_mm  # the first pixels off the mask
-        self._grid, self._pixel_mm = grid, max(grid.pixel_mm)
+        self._grid = grid
+        self._pixel_mm = max(grid.pixel_mm)
 
     def arc_around(self, centre: tuple[float, float] | np.ndarray) -> Arc:
         """The smallest circle with this centre that holds the mask."""
         radius_mm = float(np.linalg.norm(self._points - centre, axis=1).max(initial=0))
         depths = (radius_mm - np.linalg.norm(self._free - centre, axis=1)) / self._pixel_mm
-        on, near = (depths < ON_CIRCLE_PIXELS).sum(), (depths < NEAR_CIRCLE_PIXELS).sum()
+        on = (depths < ON_CIRCLE_PIXELS).sum()
+        near = (depths < NEAR_CIRCLE_PIXELS).sum()
         # A whole circle has 4 sqrt(2) R outermost pixels.
         share = on * self._pixel_mm / max(4 * np.sqrt(2) * radius_mm, self._pixel_mm)
         abrupt = on >= max(ABRUPT * near, FEWEST_POINTS)

@@ -23,15 +23,17 @@ from .baselines import complete_classically
 
 BUDGET = SearchBudget(first_steps=30, next_steps=10, regularisation=5e-5, rate=0.1)
 TRUNCATION_BUDGET = SearchBudget(first_steps=40, next_steps=10, regularisation=1e-5, rate=0.15)
-HOLD, SHARPEN = 3e3, 0.5
-FADE_MM = 40.0
-PATIENT_RADIUS_MM = 256.0
-SPARSE_STEP = np.radians(1.0)
+HOLD = 3e3  # the weight, beside the rays' misfit, that holds the level inside the field to the encoder's
+SHARPEN = 0.5  # that of the penalty on haze outside it
+FADE_MM = 40.0  # past the last measured ray, over which the generated rays' misfit falls by e
+PATIENT_RADIUS_MM = 256.0  # the prior's canvas holds this
+LEAST_BEYOND_MM = 50.0  # that a patient may reach past a wider detector
+SPARSE_STEP = np.radians(1.0)  # wider gaps between views are filled
 
 
 def patient_radius_mm(scan: Measurement) -> float:
     """How far from the isocentre the patient may reach."""
-    return max(PATIENT_RADIUS_MM, scan.radius_mm + 50) if scan.truncated else scan.radius_mm
+    return max(PATIENT_RADIUS_MM, scan.radius_mm + LEAST_BEYOND_MM) if scan.truncated else scan.radius_mm
 
 
 def full_scan(scan: Measurement, *, learned: bool) -> Completion:
@@ -43,7 +45,8 @@ class Filler:
     """Fills a scan's missing rays among those of `completion`, from the prior or by a classical method's name."""
 
     def __init__(self, scan: Measurement, completion: Completion, method: LearnedCompletion | Method) -> None:
-        self.completion, self._method = completion, method
+        self.completion = completion
+        self._method = method
         self._task: Task = "truncation" if scan.truncated else "missing-rays"
         self.searcher = None if isinstance(method, str) else method.searcher
 
@@ -60,16 +63,22 @@ class LearnedCompletion:
     """Fills unmeasured rays from the prior (Eq. 2 and 3 of Kabelac et al., Med Phys 2025)."""
 
     def __init__(self, prior: Prior, settings: Settings, backend: Backend, scan: Measurement, full: Completion) -> None:
-        rays, truncated = full.rays, scan.truncated
+        rays = full.rays
+        truncated = scan.truncated
         used = full.widen(torch.from_numpy(scan.used)[None])[0].numpy()
         # The canvas must hold everything that the rays cross.
         zoom = max(0.6, (patient_radius_mm(scan) + 6 * (not truncated)) / (prior.canvas().size_mm[0] / 2))
-        self._prior, self._scan, self._full, self._rays, self._grid = prior, scan, full, rays, prior.canvas(zoom)
+        self._prior = prior
+        self._scan = scan
+        self._full = full
+        self._rays = rays
+        self._grid = prior.canvas(zoom)
         self._truncated = truncated
         self._can_be_judged = truncated and used.any(1).all() and prior.architecture.reads_damage
         self.searcher = Searcher(prior, settings, TRUNCATION_BUDGET if truncated else BUDGET)
         self._wider = Resampler(self._grid, prior.canvas(1.1 * zoom), backend.device)
-        grid, pixel_mm = self._grid, self._grid.pixel_mm[0]
+        grid = self._grid
+        pixel_mm = self._grid.pixel_mm[0]
         self._projector = backend.projector(grid, rays)
         trained_views = training_views(prior.architecture)
         self._coarse = CoarseRays(rays, used, pixel_mm, np.pi / trained_views)
@@ -89,7 +98,8 @@ class LearnedCompletion:
 
     def _estimate(self, coarse: Tensor, weights: Tensor) -> tuple[Encoding, Tensor, Tensor]:
         """The encoder's answer, with the classical image and the coverage that it started from."""
-        wide, projector = self._wide, self._wide_projector
+        wide = self._wide
+        projector = self._wide_projector
         image = projector.fbp(taper(wide.widen(coarse), wide.widen(weights) > 0, wide.rays), "ram-lak")
         coverage = ray_coverage(projector, wide.widen(weights)) * self._density
         estimate = self._prior.encode(image, coverage, mirror=True)
@@ -111,7 +121,8 @@ class LearnedCompletion:
         sample = sorted({len(self._scan) * sixth // 6 for sixth in (1, 3, 5)})
         sinograms, measured = map(self._full.widen, self._scan.read(sample, self._projector.device))
         estimate, image, coverage = self._estimate(*self._coarsen(sinograms, measured))
-        inside, pixel_mm = coverage > 0.97 * coverage.amax(), self._grid.pixel_mm[0]
+        inside = coverage > 0.97 * coverage.amax()
+        pixel_mm = self._grid.pixel_mm[0]
         difference = image - estimate.images
         unbiased = image - masked_blur(difference, inside, 8 / pixel_mm)
         misfits = misfit_hu(unbiased - estimate.images, inside, pixel_mm)
