@@ -21,7 +21,7 @@ from ..paper import FIRST_STEPS, NEXT_STEPS, fit_latents, random_latents
 from ..prior.prior import Prior
 from ..record import Progress, silent
 from ..simulation.materials import MU_WATER_PER_MM
-from ..simulation.scanner import Pose, as_hu, within_field
+from ..simulation.scanner import FIELD_MM, Pose, as_hu, within_field
 from ..tomo.backends import make_projector
 from ..tomo.geometry import Rays, bounding_box
 from ..tomo.projector import Projector
@@ -114,11 +114,12 @@ def _comparison(trial: Trial, outcomes: dict[str, Outcome]) -> list[list[Tile]]:
         window, label = METAL_WINDOW, "RMSE {rmse:.0f} HU"
         shown = bounding_box(truth > TISSUE_HU, margin=7)
     truth = truth[shown]
+    in_field = (trial.grid.distance_mm() < FIELD_MM / 2)[shown]  # In the corners FBP gives no truth.
     images, errors = [Tile(truth, "Truth", window)], [Tile(0 * truth, "", (0, 1))]
     for method, outcome in outcomes.items():
         hu = outcome.hu[middle][shown]
         images.append(Tile(hu, METHODS[method], window))
-        errors.append(Tile(hu - truth, label.format(**outcome.figures[middle]), ERROR_WINDOW))
+        errors.append(Tile((hu - truth) * in_field, label.format(**outcome.figures[middle]), ERROR_WINDOW))
     return [images, errors]
 
 

@@ -105,13 +105,13 @@ class Trial:
         self.experiment = experiment
         self._plan = plan
         self._slice_mm = case.slice_mm
-        self._grid = Grid.square(plan.size, FIELD_MM / plan.size)
+        self.grid = Grid.square(plan.size, FIELD_MM / plan.size)
         random = np.random.default_rng([abs(plan.settings.seed), number])
-        pose, damage = draw_damage(case, number, experiment, self._grid, random)
+        pose, damage = draw_damage(case, number, experiment, self.grid, random)
         views, bins = (count * plan.size // FULL_SIZE for count in (METAL_RAYS if damage.implants else PAPER_RAYS))
         rays = scanner_rays("fan-flat", views, bins, FIELD_MM) if damage.implants else paper_rays(views, bins)
-        self._scanner = Scanner(make_projector(self._grid, rays, device=device), damage)
-        self._scan = self._scanner.scan(case.images(case.indices, self._grid, pose), random)
+        self._scanner = Scanner(make_projector(self.grid, rays, device=device), damage)
+        self._scan = self._scanner.scan(case.images(case.indices, self.grid, pose), random)
         self.truth = self._scanner.truth(self._scan)
         reconstruct = self._scanner.finished if experiment.from_volume else self._scanner.uncorrected
         self._uncorrected = reconstruct(self._scan)
@@ -137,7 +137,7 @@ class Trial:
         truncated = bool(self.experiment.fom_radius_mm)
         settings = self._plan.settings_for(method)
         if self.experiment.from_volume:
-            volume = Volume.from_array(self._uncorrected, (*self._grid.pixel_mm, self._slice_mm))
+            volume = Volume.from_array(self._uncorrected, (*self.grid.pixel_mm, self._slice_mm))
             if truncated:
                 result = correct_truncation(volume, dataclasses.replace(settings, fov_mm=FIELD_MM))
             else:
@@ -155,8 +155,8 @@ class Trial:
 
     def _figures(self, row: int, hu: np.ndarray, sinogram: np.ndarray | None) -> dict[str, float]:
         if not self.experiment.fom_radius_mm:
-            return metal_figures(hu[row], self.truth[row], self._grid, self._scan.metal[row].cpu().numpy() > 0)
-        figures = truncation_figures(hu[row], self.truth[row], self._grid, self.experiment.fom_radius_mm)
+            return metal_figures(hu[row], self.truth[row], self.grid, self._scan.metal[row].cpu().numpy() > 0)
+        figures = truncation_figures(hu[row], self.truth[row], self.grid, self.experiment.fom_radius_mm)
         if sinogram is not None:
             true = as_line_integrals(self._scan.true_sinogram[row])
             figures["mae_sinogram"] = float(abs(sinogram[row] - true).mean())

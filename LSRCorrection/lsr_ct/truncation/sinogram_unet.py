@@ -63,8 +63,8 @@ class SinogramUNet(nn.Module):
         self.ascents = nn.ModuleList(doubling(coarse, fine) for fine, coarse in pairwise(widths))
         self.merges = nn.ModuleList(Residual(width) for width in widths[:-1])
         head = convolution(widths[0], 4)
-        nn.init.zeros_(head.weight)
-        nn.init.zeros_(head.bias)
+        for parameter in head.parameters():
+            nn.init.zeros_(parameter)
         self.head = nn.Sequential(head, nn.PixelShuffle(2))
 
     def forward(self, sinograms: Tensor, rays: Rays) -> Tensor:
