@@ -256,8 +256,8 @@ def test_a_paper_run_of_version_1_goes_on_with_its_own_blocks(scans, tmp_path):
 def test_the_sinogram_unet_learns_and_resumes(scans, tmp_path, capsys):
     model = tmp_path / "m.safetensors"
     arguments = ["train", str(scans), str(model), "--preset", "sinogram-unet", "--batch", "2", "--force", "--steps"]
-    assert main([*arguments, "2"]) == main([*arguments, "16"]) == 0
-    assert "Resuming at step 2 of 16" in capsys.readouterr().out
+    assert main([*arguments, "2"]) == main([*arguments, "60"]) == 0
+    assert "Resuming at step 2 of 60" in capsys.readouterr().out
     assert curves(model)[-1]["outside_field"] < 0.95 * curves(model)[0]["outside_field"]
     assert load_unet(model)[0].architecture == PRESETS["sinogram-unet"].architecture
     with pytest.raises(LsrError, match="not an LSR model"):
