@@ -104,6 +104,9 @@ class Examination:
         error: Why one of them is missing.
     """
 
+    _found_field: Field  # of `scan`, whatever the user gives
+    _cut: list[int]  # of `scan` by `field`
+
     def __init__(self) -> None:
         self.scan: Scan | None = None
         self.field: Field | None = None

@@ -82,7 +82,7 @@ class Outputs:
         check_outputs(outputs, [*inputs, *(scan.files if scan else ())], self.force)
 
     def write(self, result: Result, scan: StoredVolume | None = None) -> None:
-        """Write each part, and the record last."""
+        """Write each part, and the record last. What the user should know of the files is added to its notes."""
         notes = list(scan.notes if scan else ())
         with self._writing(self.volume) as partial:
             if scan and _names_folder(self.volume):

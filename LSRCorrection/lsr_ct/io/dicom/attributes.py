@@ -81,7 +81,7 @@ class Copier:
         self._character_set = source.get("SpecificCharacterSet", "ISO_IR 100")
         self._checked: dict[object, DataElement] = {}  # by their bytes, most of which every slice repeats
 
-    def study(self, source: Frame) -> Dataset:
+    def copy_study(self, source: Frame) -> Dataset:
         """The patient, the study and the frame of reference."""
         study = item(SpecificCharacterSet=self._character_set)
         self._copy(source, self._present(source, STUDY_GROUPS, STUDY), study)
@@ -89,7 +89,7 @@ class Copier:
             study.setdefault(keyword, None)
         return study
 
-    def image(self, source: Frame) -> Dataset:
+    def copy_image(self, source: Frame) -> Dataset:
         """How a slice was acquired and what it shows, in the attributes of a plain CT image."""
         image = Dataset()
         tags = self._present(source, IMAGE_GROUPS, IMAGE)

@@ -43,7 +43,7 @@ def write_series(result: Result, source: StoredVolume, folder: Path) -> list[str
     scale = Scale.unchecked(volume.voxels, settings.air, settings.water)
     frames, positions = _match_slices(volume, source.frames)
     copier = Copier(frames[0])
-    study = _new_objects(copier.study(frames[0]))
+    study = _new_objects(copier.copy_study(frames[0]))
     number = abs(int(frames[0].number("SeriesNumber", 0))) % 10**9
     series = _series(frames[0], result.record, generated_statement(result, source))
     series.SeriesNumber = number + SERIES_OFFSET
@@ -61,7 +61,7 @@ def write_series(result: Result, source: StoredVolume, folder: Path) -> list[str
     folder.mkdir()
     images = []
     for index, (frame, position) in enumerate(zip(frames, positions, strict=True)):
-        image = copier.image(frame)
+        image = copier.copy_image(frame)
         image.update(study)
         image.update(series)
         image.InstanceNumber = index + 1
