@@ -111,7 +111,7 @@ class Evidence:
             gain = _entropy(smooth) - _entropy(smooth - bias)
         air = float((guess < AIR)[:, edge.known].float().mean())
         rim = gain > LEAST_RIM_GAIN and _rises_to_rim(scan, index, image)
-        soft_mm2 = float(soft.sum() * np.prod(scan.stack.grid.pixel_mm))
+        soft_mm2 = int(soft.sum()) * float(np.prod(scan.stack.grid.pixel_mm))
         return cls(spread_hu, gain, soft_mm2, air, rim, edge.unbiased(image, fit, guess))
 
 
