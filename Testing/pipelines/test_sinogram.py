@@ -6,6 +6,7 @@ import torch
 from engine_scenes import GRID, anatomy, ellipse_rays, ellipses, hu, rms, spoil
 from lsr_ct import LsrError, Rays, ScanGeometry, Settings, correct_sinogram, make_projector
 from lsr_ct.tomo.geometry import even_angles
+from lsr_ct.tomo.projector import metal_trace
 
 MU = 0.02
 PARALLEL = Rays.parallel(240, 240, 2.2)
@@ -143,3 +144,13 @@ def test_zeros_beside_a_truncated_detector_need_no_mask(rays):
 def test_zeros_beside_a_round_object_are_air():
     sinogram = ellipse_rays(PARALLEL, [(0, 0, 100, 100, 1)])[None] * MU
     assert "No ray is missing" in run(sinogram, PARALLEL).record.summary()
+
+
+def test_rays_that_cross_only_the_metals_glow_stay_as_measured():
+    rods = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]
+    sinogram = spoil(torch.from_numpy(scan(PARALLEL) / MU), rods, PARALLEL).numpy() * MU
+    result = run(sinogram, PARALLEL, metal=True, steps=None)
+    replaced = result.sinogram[0] != sinogram[0]
+    bright = torch.from_numpy(plain(sinogram, PARALLEL) > 2800)
+    assert replaced[ellipse_rays(PARALLEL, [(*rod[:4], 1) for rod in rods]) > 1].all()
+    assert replaced.sum() < 0.95 * metal_trace(bright, make_projector(GRID, PARALLEL)).sum()

@@ -6,25 +6,29 @@ They are then projected into the trace.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional
 
 from ..tomo.backends import Backend
 from ..tomo.geometry import Grid
 from ..tomo.inpainting import interpolate_gaps
 from ..tomo.measurement import Measurement
 from ..tomo.projector import metal_trace
-from ..tomo.resampling import Resampler
-from .correction import Corrected, MetalCorrector
+from ..tomo.resampling import Resampler, blur
+from .correction import MOST_REPLACED, Corrected, MetalCorrector
 from .reconstruction import Slices
 from .segmentation import RIM_PIXELS, MetalFinder
 
 WIDEST_GRID = 640  # pixels; bounds the time and the memory
 COARSEST_PIXEL_MM = 1.0  # unless the bins or `WIDEST_GRID` need more; coarser ones lose thin metal
 IMPLANT_SHARE = 0.3  # of an output pixel, above which it keeps its uncorrected value
+LEAST_CHORD = 0.5  # pixels of the implant that a ray must cross to be replaced in any case
+LARGEST_EXCESS_MM = 12.0  # of water, by which a ray may differ from the tissue's; from 30 on, missed metal shows
 
 
 class ReplacedMetal(NamedTuple):
@@ -67,16 +71,28 @@ class MetalInRays:
         images = self._backend.images(hu.astype(np.float32))
         mask = corrector.masks(finder, images, batch)
         corrected = corrector(Slices(images, mask, self._field.expand_as(mask)), batch)
-        metal = (mask | corrected.implant) & corrected.changed
-        trace = self._projector.from_parallel(metal_trace(metal, self._projector.parallel).float()) > 0.5
         given, known = self._scan.read(batch, self._backend.device)
         generated = self._projector.project(corrected.tissue)
+        trace = self._spoiled_rays(given - generated, known, mask, corrected)
         self._scan.replace(into, batch, generated + interpolate_gaps(given - generated, known & ~trace), trace & known)
-        return corrected
+        lost = self._projector.back_project(trace.float()) / math.pi
+        return dataclasses.replace(corrected, lost=lost.clamp_(0, MOST_REPLACED))
+
+    def _spoiled_rays(self, residual: Tensor, known: Tensor, mask: Tensor, corrected: Corrected) -> Tensor:
+        """The rays through the implant, and those through the rest of the mask that the tissue does not explain.
+
+        The mask also holds glow and bright streaks, whose rays were measured well and are better than any guess.
+        """
+        metal = (mask | corrected.implant) & corrected.changed
+        doubtful = self._projector.from_parallel(metal_trace(metal, self._projector.parallel).float()) > 0.5
+        excess_mm = residual - interpolate_gaps(residual, known & ~doubtful)
+        unexplained = functional.max_pool1d(excess_mm.abs() * known, 3, 1, 1) > LARGEST_EXCESS_MM
+        chords_mm = self._projector.project(blur(corrected.implant, 0.5))
+        return doubtful & (unexplained | (chords_mm > LEAST_CHORD * self.grid.pixel_mm[0]))
 
     def on_output(self, corrected: Corrected) -> list[ReplacedMetal]:
         implants = (self._to_output(corrected.implant) > IMPLANT_SHARE).cpu().numpy()
-        lost = self._to_output(corrected.lost * corrected.changed).half().cpu().numpy()
+        lost = self._to_output(corrected.lost).half().cpu().numpy()
         return list(map(ReplacedMetal, implants, lost))
 
 
