@@ -62,7 +62,7 @@ def slices_at_once(device: torch.device, pixels: int) -> int:
     return max(most * SLICE_PIXELS // max(pixels, SLICE_PIXELS), 1)
 
 
-def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
+def mixed_precision(device: torch.device) -> torch.autocast:
     """For training: convolutions in bfloat16, on hardware that has it. Its range needs no scaling of gradients."""
     import torch
 
@@ -71,7 +71,7 @@ def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast
     else:
         capabilities = getattr(torch.cpu, "get_capabilities", dict[str, bool])()  # older releases of torch cannot say
         has_bfloat16 = capabilities.get("avx512_bf16", False)
-    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and has_bfloat16)
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16)
 
 
 def retrying(correct: Callable[Arguments, Result], settings: Settings) -> Callable[Arguments, Result]:

@@ -10,7 +10,7 @@ from lsr_ct import Grid, LsrError, Record, Settings, Volume, correct_metal
 from lsr_ct.metal.correction import MetalCorrector
 from lsr_ct.metal.reconstruction import PriorSearch, Slices
 from lsr_ct.metal.refiner import Refiner, save_refiner
-from lsr_ct.pipelines.batching import load_prior, open_backend, with_refiner
+from lsr_ct.pipelines.batching import load_metal_networks, open_backend
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Architecture, Network
 from lsr_ct.simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol
@@ -176,9 +176,10 @@ def test_the_bias_of_truncated_rays_is_no_misfit(cupped, method, monkeypatch):
     monkeypatch.setattr(PriorSearch, "prior_images", lambda *_: (unbiased, [0]))
     record = Record(settings=Settings(metal=True, device="cpu"))
     backend = open_backend(record)
-    networks = with_refiner(load_prior(record, backend), record, backend)
+    networks = load_metal_networks(record, backend)
+    body = unbiased[0].numpy() > 0.5
     corrector = MetalCorrector(
-        record.settings, backend, networks, GRID, unbiased[0].numpy() > 0.5, mask[0].numpy(), False, cupped=cupped
+        record.settings, backend, networks, GRID, body, mask[0].numpy(), obey=False, cupped=cupped
     )
     assert corrector(Slices(scan + 0.15, mask, torch.ones_like(mask)), [0]).records[0].method == method
 
@@ -235,7 +236,7 @@ def test_lsr_beats_nmar_and_keeps_bone_lesion_and_implant(metal, ratio, dice):
 
 
 def test_another_refiner_is_used_and_a_wrong_file_refused(tmp_path):
-    save_refiner(Refiner((8, 8)), tmp_path / "untrained.safetensors", {})
+    save_refiner(Refiner((8, 8, 8)), tmp_path / "untrained.safetensors", {})
     result = correct_metal(case()[0], Settings(refiner=tmp_path / "untrained.safetensors"))
     assert result.record.refiner_sha256 != corrected().record.refiner_sha256
     assert (result.volume.voxels != corrected().volume.voxels).any()

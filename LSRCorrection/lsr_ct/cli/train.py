@@ -96,13 +96,13 @@ def _train_refiner(arguments: argparse.Namespace) -> None:
     from ..device import choose_device
     from ..io.outputs import check_outputs
     from ..metal.refiner import BUNDLED
-    from ..training.refiner.trainer import RefinerRecipe, train_refiner
+    from ..training.refiner.trainer import RefinerRecipe, RefinerTraining
 
     if arguments.start or arguments.held_out is not None or arguments.metal_physics or arguments.compile:
         raise LsrError("--from, --held-out, --metal-physics and --compile are for a prior. Leave them out.")
     check_outputs([arguments.output], [BUNDLED], arguments.force)
     names = [field.name for field in dataclasses.fields(RefinerRecipe)]
-    train_refiner(
+    RefinerTraining(
         arguments.folder,
         arguments.output,
         RefinerRecipe(**{name: value for name in names if (value := getattr(arguments, name)) is not None}),
@@ -111,7 +111,7 @@ def _train_refiner(arguments: argparse.Namespace) -> None:
         progress_bar,
         restart=arguments.restart,
         checkpoint_seconds=arguments.checkpoint_every,
-    )
+    ).run()
 
 
 def _train_skin(arguments: argparse.Namespace) -> None:

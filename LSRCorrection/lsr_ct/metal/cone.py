@@ -105,7 +105,7 @@ class MetalBand:
         metal = self.traced.any(0).numpy()
         is_given = settings.threshold_hu is not None
         return MetalCorrector(
-            settings, slices.backend, networks, slices.grid, body, metal, is_given, cupped=slices.panel.truncated
+            settings, slices.backend, networks, slices.grid, body, metal, obey=is_given, cupped=slices.panel.truncated
         )
 
     def repair(self, corrector: MetalCorrector, batch: list[int]) -> list[SliceRecord]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..prior.checks import misfit_hu
-from ..prior.prior import TRAINED_RANGE, Prior
+from ..prior.prior import Prior
 from ..record import SliceRecord, slice_records
 from ..settings import METAL_METHODS, Settings
 from ..tomo.backends import Backend
@@ -23,7 +23,7 @@ from .reconstruction import PriorSearch, Reconstructor, Slices
 from .refiner import Estimates, Refiner
 from .segmentation import MetalFinder
 from .streaks import casts_streaks
-from .trace import Trace
+from .trace import Trace, virtual_rays
 
 TISSUE = 0.6  # relative to water
 MOST_LOST = 0.6
@@ -33,13 +33,15 @@ WORST_MISFIT_HU = 60.0  # simulated implants in real anatomy gave up to 55
 CUPPING_MM = 20.0  # the sigma of what counts as smooth
 NMAR_MOST_LOST = 0.4
 """NMAR needs the tissue to keep most of its rays: beyond this mean share, it removes more anatomy than streaks."""
-FAINT_ARTIFACT_HU, PLAIN_ARTIFACT_HU = 12.0, 40.0
-"""Of `_artifact_hu`. Below the second a correction may add as much error as it removes, unless streaks are seen."""
+FAINT_ARTIFACT_HU = 20.0  # of `_artifact_hu`: sharpened or brightened bone that passed for metal gave up to 19
+PLAIN_ARTIFACT_HU = 30.0  # below it a correction may add as much error as it removes, unless streaks are seen
 MOST_REPLACED = 0.99  # in the map of generated rays, 100% stands for anatomy outside the field
-DENSE_LOGIT = 0.5  # the highest that kept 98% of the implants' cores in the training examples
-DIMMEST_IMPLANT, STILL_METAL = 2.5, 3.0  # relative to water
+DENSE_LOGIT = -0.5  # keeps 99% of the implants' cores in the training examples, and 2 mm² of their glow
+DIMMEST_IMPLANT = 2.5  # relative to water: what the refiner keeps below this is bone
+STILL_METAL = 3.0  # likewise: a spur that stays above this, once its streak is gone, is metal
 REFINER_MARGIN = 24  # pixels around the patient; farther out there is only air and couch
-_CELL = 8
+STRONG_STREAKS = 0.05  # relative to water: in the air, stronger ones leave a speckle that only the refiner removes
+_CELL = 8  # pixels, over which means are taken
 
 
 class Networks(NamedTuple):
@@ -94,25 +96,28 @@ class MetalCorrector:
         grid: Grid,
         body: np.ndarray,
         metal: np.ndarray,
+        *,
         obey: bool,
         roll: float = 0,
         cupped: bool = False,
     ) -> None:
-        self._backend, self._grid, self._obey = backend, grid, obey
+        self._backend = backend
+        self._grid = grid
+        self._obey = obey
         self._cupped = cupped
         self._method = settings.method_for(METAL_METHODS)
-        self._reconstructor = Reconstructor(backend, grid)
-        self.projector, self.searcher = self._reconstructor.projector, None
+        self.projector = backend.projector(grid, virtual_rays(grid))
+        self.searcher = None
         if networks:
+            self._reconstructor = Reconstructor(backend, self.projector)
             self._search = PriorSearch(networks.prior, settings, backend, grid, body, metal, roll)
             self.searcher = self._search.searcher
             self._refiner = networks.refiner
 
     def masks(self, finder: MetalFinder, scan: Tensor, indices: list[int]) -> Tensor:
         """The finder's masks, with the spurs that stay dense without the rays through the rest. A streak vanishes."""
-        mask, bright = (
-            self._backend.tensor(np.stack(list(map(find, indices)))) for find in (finder.mask, finder.with_spurs)
-        )
+        mask = self._backend.tensor(np.stack([finder.mask(index) for index in indices]))
+        bright = self._backend.tensor(np.stack([finder.with_spurs(index) for index in indices]))
         long_spurs = bright & ~dilate(mask, 2)
         if (rows := long_spurs.flatten(1).any(1)).any():
             linear = Trace(self.projector, mask[rows]).inpaint(scan[rows])
@@ -123,24 +128,24 @@ class MetalCorrector:
         if self._method == "lsr":
             return self._refined(slices, indices)
         trace = Trace(self.projector, slices.mask)
-        lost, records = trace.lost(), slice_records(indices, "metal", self._method)
+        lost = trace.lost().clamp_(max=MOST_REPLACED)
+        records = slice_records(indices, "metal", self._method)
         tissue = _nmar(slices.scan, trace) if self._method == "nmar" else trace.inpaint(slices.scan)
         changed = slices.mask.new_ones(len(indices), 1, 1)
-        return Corrected(tissue, slices.mask, slices.mask, lost.clamp(max=MOST_REPLACED), changed, records, [])
+        return Corrected(tissue, slices.mask, slices.mask, lost, changed, records, [])
 
     def _refined(self, slices: Slices, indices: list[int]) -> Corrected:
-        # An extended scale is cut back to the usual one, or its extremes would ring in every projection.
-        floored = slices.scan.clamp(min=TRAINED_RANGE[0])
-        capped = torch.where(slices.mask, floored.clamp(max=TRAINED_RANGE[1]), floored)
-        estimates, steps = self._reconstructor.estimates(replace(slices, scan=capped), self._search, indices)
+        estimates, steps = self._reconstructor.estimates(slices.on_usual_scale(), self._search, indices)
         misfits_hu, evidence_mm2 = self._evidence(estimates.inpainted, estimates.prior, estimates.lost)
         fits = ((misfits_hu <= WORST_MISFIT_HU) & (evidence_mm2 >= LEAST_EVIDENCE_MM2)).tolist()
-        tissue, kept = estimates.inpainted + estimates.recovered, slices.mask.clone()
+        tissue = estimates.inpainted + estimates.recovered
+        kept = slices.mask.clone()
         pixel_mm = float(np.mean(self._grid.pixel_mm))
-        records, without_streaks = [], []
+        records = []
+        without_streaks = []
         for row, record in enumerate(slice_records(indices, "metal", "lsr", misfits_hu, steps)):
             if fits[row]:
-                box = (slice(row, row + 1), *_patient_box(estimates.prior[row], slices.mask[row]))
+                box = (slice(row, row + 1), *_refiner_box(estimates, slices.mask, row))
                 tissue[box], dense = self._refiner.refine(Estimates(*(plane[box] for plane in estimates)), pixel_mm)
                 kept[box] = dense > DENSE_LOGIT
                 records.append(record)
@@ -155,7 +160,8 @@ class MetalCorrector:
                 tissue[row] = slices.scan[row]
         implant = kept & (slices.scan >= DIMMEST_IMPLANT) & dilate(slices.mask, REFINER_MARGIN)
         if self._obey:
-            kept, implant = kept | slices.mask, slices.mask
+            kept |= slices.mask
+            implant = slices.mask
         changed = self._backend.tensor(np.isin(indices, [record.index for record in records]))[:, None, None]
         lost = estimates.lost.clamp(max=MOST_REPLACED)
         return Corrected(tissue, kept, implant, lost, changed, records, without_streaks)
@@ -164,7 +170,8 @@ class MetalCorrector:
         """For each slice, the prior's misfit in HU to the tissue that kept enough rays, and that tissue's mm²."""
         trusted = (images > TISSUE) & (lost < MOST_LOST)
         area_mm2 = trusted.sum((1, 2)) * float(np.prod(self._grid.pixel_mm))
-        difference, pixel_mm = (images - prior) * trusted, min(self._grid.pixel_mm)
+        difference = (images - prior) * trusted
+        pixel_mm = min(self._grid.pixel_mm)
         if self._cupped:
             difference -= masked_blur(difference, trusted, CUPPING_MM / pixel_mm, 0.01)
         return misfit_hu(difference, trusted, pixel_mm), area_mm2
@@ -196,9 +203,11 @@ def _nmar(scan: Tensor, trace: Trace) -> Tensor:
     return scan + trace.reconstruct(nmar(rays, ~trace.rays, trace.mask, trace.projector) - rays)
 
 
-def _patient_box(prior: Tensor, mask: Tensor) -> list[slice]:
-    """Rows and columns that hold the patient and the metal. A couch's shell is too thin to count."""
-    solid = functional.avg_pool2d(prior.clamp(max=1)[None], _CELL, ceil_mode=True)[0] > TISSUE
-    solid |= functional.max_pool2d(mask[None].float(), _CELL, ceil_mode=True)[0] > 0
-    cells = bounding_box(solid.cpu().numpy(), REFINER_MARGIN // _CELL)
+def _refiner_box(estimates: Estimates, mask: Tensor, row: int) -> list[slice]:
+    """Rows and columns that hold the patient, the metal and strong streaks. A couch's shell is too thin to count."""
+    removed = (estimates.scan[row] - estimates.inpainted[row]).abs() * (estimates.unreadable[row] == 0)
+    planes = torch.stack([estimates.prior[row].clamp(max=1), mask[row], removed])
+    density, metal, streaks = functional.avg_pool2d(planes, _CELL, ceil_mode=True)
+    wanted = (density > TISSUE) | (metal > 0) | (streaks > STRONG_STREAKS)
+    cells = bounding_box(wanted.cpu().numpy(), REFINER_MARGIN // _CELL)
     return [slice(_CELL * span.start, _CELL * span.stop) for span in cells]

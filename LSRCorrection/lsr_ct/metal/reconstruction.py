@@ -5,13 +5,13 @@ Images are `[slice, row, column]` of attenuation relative to water.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..prior.network import Architecture
 from ..prior.prior import TRAINED_RANGE, Prior
 from ..prior.search import Misfit, SearchBudget, Searcher, ray_misfit
 from ..settings import Settings
@@ -21,13 +21,14 @@ from ..tomo.projector import Projector
 from ..tomo.resampling import Resampler, blur, dilate
 from .hardening import Hardening, anatomy_in
 from .refiner import Estimates
-from .trace import Trace, virtual_rays
+from .trace import Trace
 
 BUDGET = SearchBudget(first_steps=0, next_steps=0, regularisation=2e-4, rate=0.05)
 """No search unless it is asked for: a clipped scan's rays mislead it, and with the refiner it gains nothing."""
 ZOOMS = 0.6, 0.78  # a finer canvas helps beside metal, as long as most of the body fits
 CANVAS_MARGIN_MM = 25.0  # around the implants
-FLOOR = 0.05, 0.008  # relative to water: a scale's end lies below the first, and is blurred by the second
+HIGHEST_FLOOR = 0.05  # relative to water: the dark end of a scale lies below this
+FLOOR_BLUR = 0.008  # likewise: how far smoothing lifts a pixel off that end
 RELAXATION = 1.5  # the trace holds only a part of each clipped pixel's rays, so one plain step falls short
 
 
@@ -45,6 +46,11 @@ class Slices:
     mask: Tensor
     field: Tensor
 
+    def on_usual_scale(self) -> Slices:
+        """With an extended scale cut back to the usual one, or its extremes would ring in every projection."""
+        floored = self.scan.clamp(min=TRAINED_RANGE[0])
+        return replace(self, scan=torch.where(self.mask, floored.clamp(max=TRAINED_RANGE[1]), floored))
+
 
 def body_outline(images: Tensor) -> np.ndarray:
     """Where any of these slices holds something thicker than a couch or a streak."""
@@ -54,26 +60,24 @@ def body_outline(images: Tensor) -> np.ndarray:
 class Reconstructor:
     """Makes the refiner's inputs, for training and for correction alike.
 
-    Attributes:
-        projector: Reprojects the slices.
+    Args:
+        projector: Reprojects the slices, along `virtual_rays`.
     """
 
-    def __init__(self, backend: Backend, grid: Grid) -> None:
-        self._backend = backend
-        self.projector = backend.projector(grid, virtual_rays(grid))
-
-    @cached_property
-    def _hardening(self) -> Hardening:
-        return Hardening(self.projector, self._backend.projector)
+    def __init__(self, backend: Backend, projector: Projector) -> None:
+        self._projector = projector
+        self._hardening = Hardening(projector, backend.projector)
 
     def estimates(self, slices: Slices, search: PriorSearch, indices: list[int]) -> tuple[Estimates, list[int]]:
         """What each method makes of the slices, and the search steps spent on each."""
-        scan, trace = slices.scan, Trace(self.projector, slices.mask)
-        linear, lost = trace.inpaint(scan), trace.lost()
+        scan = slices.scan
+        trace = Trace(self._projector, slices.mask)
+        linear = trace.inpaint(scan)
+        lost = trace.lost()
         prior, steps = search.prior_images(slices, linear, lost, indices)
 
         floor = torch.where(slices.field, scan, 1).amin((1, 2), keepdim=True)
-        too_dark = (scan <= floor + FLOOR[1]) & (floor < FLOOR[0]) & slices.field
+        too_dark = (scan <= floor + FLOOR_BLUR) & (floor < HIGHEST_FLOOR) & slices.field
         hidden = dilate(slices.mask) | ~slices.field
         unreadable = hidden | too_dark
         softened = scan - self._hardening.artifacts(trace, scan, prior, ~(dilate(hidden) | too_dark), lost)
@@ -114,23 +118,13 @@ class PriorSearch:
         metal: np.ndarray,
         roll: float = 0,
     ) -> None:
-        self._prior, self._backend, self.searcher = prior, backend, Searcher(prior, settings, BUDGET)
-        native_mm = prior.canvas().size_mm[0]
-        whole = _span_mm(body | metal, grid)
-        implants = _span_mm(metal, grid) + np.array([-1, 1]) * CANVAS_MARGIN_MM
-        zoom = max(np.clip(1.05 * np.diff(whole).max() / native_mm, *ZOOMS), np.diff(implants).max() / native_mm)
-        if not prior.architecture.reads_damage:
-            zoom = max(zoom, 1)
-        half_mm = zoom * native_mm / 2
-        down, right = whole.mean(1).clip(implants[:, 1] - half_mm, implants[:, 0] + half_mm)
-        self._canvas = Resampler(grid, prior.canvas(float(zoom)), backend.device, (down, right), roll)
-
-    @cached_property
-    def _projector(self) -> Projector:
-        grid = self._canvas.grid
-        return self._backend.projector(
-            grid, Rays.parallel(grid.shape[0], round(1.42 * grid.shape[0]), grid.pixel_mm[0])
-        )
+        self._prior = prior
+        self.searcher = Searcher(prior, settings, BUDGET)
+        canvas, centre = place_canvas(prior.architecture, grid, body, metal)
+        self._canvas = Resampler(grid, canvas, backend.device, centre, roll)
+        if self.searcher.searches:
+            size = canvas.shape[0]
+            self._projector = backend.projector(canvas, Rays.parallel(size, round(1.42 * size), canvas.pixel_mm[0]))
 
     def prior_images(
         self, slices: Slices, linear: Tensor, lost: Tensor, indices: list[int]
@@ -140,8 +134,7 @@ class PriorSearch:
         `linear` agrees with those rays, so its own stand for them. Beyond the canvas it stands in for the prior too.
         """
         canvas = self._canvas
-        raw = canvas.to_target(slices.scan.clamp(*TRAINED_RANGE))
-        start = self._prior.encode(canvas.to_target(blur(linear, 0.6)), 1 - canvas.to_target(lost), raw)
+        start = self._prior.encode(*shown_to_encoder(canvas, slices.scan, linear, lost))
 
         def misfit() -> Misfit:
             crossed_mm = self._projector.project(blur(canvas.to_target(slices.mask), 0.5))
@@ -150,6 +143,25 @@ class PriorSearch:
 
         images, steps = self.searcher.solve(indices, start, misfit)
         return torch.lerp(blur(linear, 1.2), canvas.to_source(images), canvas.reach), steps
+
+
+def place_canvas(
+    architecture: Architecture, grid: Grid, body: np.ndarray, metal: np.ndarray
+) -> tuple[Grid, tuple[float, float]]:
+    """A canvas that holds the implants and most of the body, and its centre in mm (down, right) of the grid's."""
+    trained_mm = architecture.size * architecture.pixel_mm
+    whole = _span_mm(body | metal, grid)
+    implants = _span_mm(metal, grid) + np.array([-1, 1]) * CANVAS_MARGIN_MM
+    zoom = np.clip(1.05 * np.diff(whole).max() / trained_mm, *ZOOMS) if architecture.reads_damage else 1
+    width_mm = float(max(zoom * trained_mm, np.diff(implants).max()))
+    down, right = whole.mean(1).clip(implants[:, 1] - width_mm / 2, implants[:, 0] + width_mm / 2)
+    return Grid.square(architecture.size, width_mm / architecture.size), (down, right)
+
+
+def shown_to_encoder(canvas: Resampler, scan: Tensor, linear: Tensor, lost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The image, the coverage and the raw slice that `Prior.encode` takes."""
+    image = canvas.to_target(blur(linear, 0.6))
+    return image, 1 - canvas.to_target(lost), canvas.to_target(scan.clamp(*TRAINED_RANGE))
 
 
 def _span_mm(mask: np.ndarray, grid: Grid) -> np.ndarray:

@@ -48,8 +48,9 @@ class MetalInVolume:
         self._backend = backend
         sample = backend.images(stack.hu(indices[:: max(1, len(indices) // SAMPLED_SLICES)]))
         body = body_outline(sample)
+        metal = finder.anywhere(indices)
         self.corrector = MetalCorrector(
-            settings, backend, networks, stack.grid, body, finder.anywhere(indices), not finder.automatic, stack.roll
+            settings, backend, networks, stack.grid, body, metal, obey=not finder.automatic, roll=stack.roll
         )
         self._edge = FieldEdge(stack.grid, field, backend.tensor(field.inside(stack.grid)))
         self._has_rim = self._edge.has_rim(sample)

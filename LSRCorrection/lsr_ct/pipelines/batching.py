@@ -10,6 +10,7 @@ import numpy as np
 from ..device import choose_device, slices_at_once
 from ..metal.correction import Networks
 from ..metal.refiner import load_refiner
+from ..prior.adapter import Adapter
 from ..prior.prior import Prior
 from ..prior.search import Searcher, chain_batches
 from ..record import Progress, Record
@@ -23,20 +24,22 @@ def open_backend(record: Record) -> Backend:
     return backend
 
 
-def load_prior(record: Record, backend: Backend) -> Prior | None:
+def load_prior(record: Record, backend: Backend, adapter: Adapter | None = None) -> Prior | None:
     """The prior, or `None` for a classical method. Its hash goes into the record."""
     if not record.settings.is_learned:
         return None
-    prior = Prior(record.settings.model, backend.device)
+    prior = Prior(record.settings.model, backend.device, adapter)
     record.model_sha256 = prior.sha256
     return prior
 
 
-def with_refiner(prior: Prior | None, record: Record, backend: Backend) -> Networks | None:
-    """The networks that correct metal, or `None` without a prior. The refiner's hash goes into the record."""
-    if prior is None:
+def load_metal_networks(record: Record, backend: Backend) -> Networks | None:
+    """The refiner and the prior as adapted to it, or `None` for a classical method. Their hashes go into the record."""
+    if not record.settings.is_learned:
         return None
     refiner, record.refiner_sha256 = load_refiner(record.settings.refiner, backend.device)
+    prior = load_prior(record, backend, refiner.adapter)
+    assert prior
     return Networks(prior, refiner)
 
 

@@ -24,7 +24,7 @@ from ..tomo.measurement import Panel, scratch
 from ..tomo.units import hounsfield, percent
 from ..truncation.cone import MissingRays, guide_fans, guide_heights_mm
 from ..volume.volume import Volume, check_memory, check_shape
-from .batching import Tally, batches, load_prior, open_backend, with_refiner
+from .batching import Tally, batches, load_metal_networks, open_backend
 from .sinogram import NO_METAL, choose_filler
 
 WIDEST_CONE_DEG = 9.0  # beyond this, FDK itself errs by well over 10 HU in a chest
@@ -109,7 +109,7 @@ def _replace_metal(
         record.notes.append(NO_METAL)
         return None
 
-    if networks := with_refiner(load_prior(record, backend), record, backend):
+    if networks := load_metal_networks(record, backend):
         corrector = band.corrector(settings, networks)
         records = []
         for batch in batches(band.indices, slices.z_mm, slices.grid.shape, backend, corrector.searcher):

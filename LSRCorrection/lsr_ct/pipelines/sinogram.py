@@ -20,7 +20,7 @@ from ..tomo.resampling import blur
 from ..tomo.units import hounsfield, percent
 from ..truncation.sinogram import Filler, LearnedCompletion, full_scan
 from ..volume.volume import Volume
-from .batching import Tally, batches, load_prior, open_backend, with_refiner
+from .batching import Tally, batches, load_metal_networks, load_prior, open_backend
 
 NO_METAL = "No metal was found, so no ray was replaced for it."
 _MASK_BLUR_BINS = 1.0  # keeps the edge of the measured rays from ringing in the map
@@ -109,9 +109,10 @@ def _replace_metal(
         record.notes.append(NO_METAL)
         return {}
 
-    networks = with_refiner(load_prior(record, backend), record, backend)
+    networks = load_metal_networks(record, backend)
+    metal = finder.anywhere(indices)
     corrector = MetalCorrector(
-        settings, backend, networks, grid, body, finder.anywhere(indices), not finder.automatic, cupped=scan.truncated
+        settings, backend, networks, grid, body, metal, obey=not finder.automatic, cupped=scan.truncated
     )
     replaced: dict[int, ReplacedMetal] = {}
     for batch in batches(indices, scan.positions_mm, grid.shape, backend, corrector.searcher):

@@ -78,14 +78,13 @@ def correct(
         result = paper.correct_metal(stack, finder, with_metal, record, progress)
     elif with_metal or cut:
         from ..metal.volume import MetalInVolume
-        from .batching import Tally, load_prior, open_backend, with_refiner
+        from .batching import Tally, load_metal_networks, load_prior, open_backend
 
         backend = open_backend(record)
         tally = Tally(progress, len(with_metal) + len(chosen) * bool(cut))
         tally.advance(0)
-        prior = load_prior(record, backend) if with_metal else None
         if with_metal:
-            networks = with_refiner(prior, record, backend)
+            networks = load_metal_networks(record, backend)
             in_volume = MetalInVolume(stack, field, finder, with_metal, settings, backend, networks)
             result = _remove_metal(in_volume, stack, with_metal, record, backend, tally.advance)
             del in_volume  # its projectors are large
@@ -100,8 +99,7 @@ def correct(
         streaked = sorted(set(finder.slices(cut)) - set(with_metal))
         scan = CutScan(stack.holding(dataclasses.replace(volume, voxels=result.volume.voxels)), field, backend)
         guide = _register(earlier, scan, chosen, cut, record, tally.advance) if earlier else None
-        if not (guide and set(cut) <= set(guide.covered)):
-            prior = prior or load_prior(record, backend)
+        prior = None if guide and set(cut) <= set(guide.covered) else load_prior(record, backend)
         extended = Truncation(scan, settings, prior, chosen, cut, streaked, guide).correct(tally.advance)
         record.slices += extended.slices
         record.found |= extended.found

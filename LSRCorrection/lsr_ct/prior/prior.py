@@ -15,6 +15,7 @@ from torch import Tensor
 from ..tomo.geometry import Grid
 from ..tomo.projector import Projector
 from ..tomo.resampling import blur
+from .adapter import Adapter
 from .model_file import load_model
 from .network import Architecture
 
@@ -87,12 +88,15 @@ class Prior:
 
     Args:
         path: A model file, or `None` for the bundled one.
+        adapter: Applied only if it was trained on that model.
     """
 
-    def __init__(self, path: str | None, device: torch.device) -> None:
+    def __init__(self, path: str | None, device: torch.device, adapter: Adapter | None = None) -> None:
         network, self.sha256 = load_model(path)
         self.architecture = network.architecture
         self._network = network.to(device, memory_format=torch.channels_last).eval().requires_grad_(False)  # type: ignore[call-overload]
+        if adapter and adapter.model_sha256 == self.sha256:
+            adapter.merge_into(self._network)
         self._sizes = [math.prod(shape) for shape in self.architecture.latent_shapes]
 
     def canvas(self, zoom: float = 1.0) -> Grid:

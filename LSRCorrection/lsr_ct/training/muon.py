@@ -1,13 +1,15 @@
 """Muon (Jordan et al., 2024) for a network's hidden weights, and Adam for its head and biases.
 
-`torch.optim.Muon` takes no convolution kernels, computes in bfloat16, which most processors lack, and is missing from
-the older releases of torch that LSR supports.
+`torch.optim.Muon` takes no convolution kernels, computes in bfloat16 even on processors that lack it, and is missing
+from the older releases of torch that LSR supports.
 """
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+
+from ..device import mixed_precision
 
 ADAM_STEP_RMS = 0.2  # Muon's steps are scaled to this, so that one rate serves both
 
@@ -21,7 +23,7 @@ class Muon:
         self._kernels = {name: p for name, p in named.items() if p.ndim in (2, 4) and not name.startswith("head.")}
         self._momenta = {name: torch.zeros_like(kernel) for name, kernel in self._kernels.items()}
         self._others = {name: p for name, p in named.items() if name not in self._kernels}
-        self._adam = torch.optim.Adam(self._others.values(), lr=0, betas=(0.9, 0.98))
+        self._adam = torch.optim.Adam([{"params": list(self._others.values())}], lr=0, betas=(0.9, 0.98))
         # Adam makes its state at its first step, and a checkpoint must have somewhere to go.
         for parameter in self._others.values():
             parameter.grad = torch.zeros_like(parameter)
@@ -39,7 +41,8 @@ class Muon:
         for name, kernel in self._kernels.items():
             assert kernel.grad is not None
             momentum = self._momenta[name].lerp_(kernel.grad, 1 - self._momentum)
-            direction = _orthogonalised(kernel.grad.lerp(momentum, self._momentum).flatten(1))
+            with mixed_precision(kernel.device):
+                direction = _orthogonalised(kernel.grad.lerp(momentum, self._momentum).flatten(1))
             kernel.mul_(1 - rate * self._weight_decay)
             kernel.sub_(direction.reshape(kernel.shape), alpha=rate * ADAM_STEP_RMS * max(direction.shape) ** 0.5)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from ...settings import Settings
 from ...simulation.hardware import SKIN_HU
 from ...tomo.geometry import Grid
 from ...tomo.resampling import blur
+from ...tomo.units import attenuation
 from ...volume.stack import Stack
 
 REGION_SHARES = {"jaw": 3.2, "abdomen": 3.0, "hip": 2.4, "chest": 1.6, "shoulder": 1.4, "pelvis": 1.2, "thigh": 1.2,
@@ -27,6 +29,8 @@ REGION_SHARES = {"jaw": 3.2, "abdomen": 3.0, "hip": 2.4, "chest": 1.6, "shoulder
 """How often each region is drawn. Any other has `OTHER_SHARE`."""
 OTHER_SHARE = 0.4
 LEAST_BODY_MM2 = 1500.0
+BENDS_MM = (90.0, 4.0), (25.0, 1.3)
+"""The spacing and the sigma of random shifts: one for the body's shape, and one for that of bones and organs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +87,21 @@ def varied(clean: CleanSlice, random: np.random.Generator) -> np.ndarray:
     return hu
 
 
+def bent(clean: CleanSlice, random: np.random.Generator) -> CleanSlice:
+    """Another patient's slice: stretched and smoothly deformed, so that a network cannot learn it by heart."""
+    hu = np.pad(clean.hu, round(0.12 * max(clean.hu.shape)), constant_values=-1000)
+    size_mm = np.array(hu.shape) * clean.pixel_mm
+    stretch = torch.diag(torch.tensor(np.exp(random.normal(0, 0.06, 2)), dtype=torch.float32))
+    places = functional.affine_grid(functional.pad(stretch, (0, 1))[None], [1, 1, *hu.shape], align_corners=False)
+    for spacing_mm, shift_mm in BENDS_MM:
+        knots = random.normal(0, shift_mm, (1, 2, *(size_mm // spacing_mm + 2).astype(int))).astype(np.float32)
+        shifts_mm = functional.interpolate(torch.from_numpy(knots), hu.shape, mode="bicubic", align_corners=True)
+        places += shifts_mm.permute(0, 2, 3, 1) * torch.tensor(2 / size_mm[::-1], dtype=torch.float32)
+    image = torch.from_numpy(hu.astype(np.float32))[None, None]
+    moved = functional.grid_sample(image, places, "bicubic", "border", align_corners=False)
+    return dataclasses.replace(clean, hu=moved[0, 0].numpy())
+
+
 def resampled(hu: np.ndarray, pixel_mm: float, grid: Grid, centre: complex, turn: float) -> Tensor:
     """`[row, column]` relative to water, on a grid that is turned and lies centred on a point of the slice."""
     # Whole steps from a pixel's centre leave a slice of the grid's own pixel size as sharp as it was.
@@ -90,7 +109,7 @@ def resampled(hu: np.ndarray, pixel_mm: float, grid: Grid, centre: complex, turn
     start = np.round(centre / pixel_mm + complex(hu.shape[1], hu.shape[0]) / 2)
     places = start + (steps + 1j * steps[:, None]) * np.exp(1j * turn)
     at = np.stack([(2 * places.real + 1) / hu.shape[1] - 1, (2 * places.imag + 1) / hu.shape[0] - 1], -1)
-    image = blur(torch.from_numpy(hu / 1000 + 1)[None], max(0.0, 0.4 * (grid.pixel_mm[0] / pixel_mm - 1.3)))
+    image = blur(torch.from_numpy(attenuation(hu))[None], max(0.0, 0.4 * (grid.pixel_mm[0] / pixel_mm - 1.3)))
     return functional.grid_sample(image[None], torch.from_numpy(at).float()[None], "bicubic", align_corners=False)[0, 0]
 
 

@@ -1,37 +1,22 @@
-"""The refiner's examples: clean slices with simulated implants, passed through the code that a correction runs."""
+"""The refiner's examples: simulated scans, passed through the code that a correction runs."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
-from ...metal.masks import METAL_HU, implant_ends, without_streaks
-from ...metal.reconstruction import PriorSearch, Reconstructor, Slices, body_outline
-from ...prior.prior import Prior
-from ...settings import Settings
-from ...simulation.artifacts import TISSUE_GRID, ArtifactScanner, Protocol
-from ...simulation.exposure import Exposure
-from ...simulation.hardware import Part, Surgeon
-from ...simulation.implants import metal_share
-from ...tomo.backends import Backend
-from ...tomo.geometry import Grid
-from ...tomo.resampling import Resampler, blur
-from . import anatomy
-from .anatomy import CleanSlice
+from ...metal.refiner import Estimates
+from ...tomo.geometry import bounding_box
+from ...tomo.resampling import dilate
+from .scans import SimulatedScan
 
 CROP = 128
 """Pixels along each side of a training patch, and so the least size of an example."""
-TWIN_SHARE = 0.4
-METAL_FREE_SHARE = 0.05
-STREAK_FREE_SHARE = 0.05
-LOW_DOSE_SHARE = 0.05
 _PLACES = 64
+_MARGIN = 24  # pixels around the patient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +27,7 @@ class Example:
         planes: `[twin, plane, row, column]`: the `Estimates`, the truth, the metal's share and the field.
         at_metal: `[place, 2]`, pixels to centre patches on. Likewise `in_tissue` and `at_lesions`.
         pixel_mm: A scalar.
-        linear_error: A scalar: how hard the slice is, as the RMS error in tissue of blurred linear interpolation.
+        linear_error: See `SimulatedScan.error_of`.
     """
 
     planes: Tensor
@@ -52,149 +37,24 @@ class Example:
     pixel_mm: Tensor
     linear_error: Tensor
 
-
-@dataclass(frozen=True, kw_only=True)
-class GreyScale:
-    """How a reconstruction is stored: cut off at both ends in HU, and then perhaps smoothed by so many pixels."""
-
-    floor_hu: float
-    ceiling_hu: float
-    smoothing: float
-
     @classmethod
-    def draw(cls, random: np.random.Generator) -> GreyScale:
-        ends = [(-1024, 3071), (-1024, 2976), (-1000, 3095), (-1024, 2047), (-1024, 30000), (-10240, 30000)]
-        floor_hu, ceiling_hu = ends[random.choice(len(ends), p=[0.58, 0.06, 0.05, 0.03, 0.08, 0.2])]
+    def of(cls, scan: SimulatedScan, estimates: Estimates, random: np.random.Generator) -> Example:
+        planes = torch.stack([*estimates, scan.truth, scan.share.expand_as(scan.truth), scan.slices.field], 1)
+        body = scan.body()
+        mask = scan.slices.mask[0]
+        patient = (body | mask).numpy()
+        narrowest = min(span.stop - span.start for span in bounding_box(patient))
+        box = bounding_box(patient, max(_MARGIN, CROP - narrowest))
+
+        def places(where: Tensor) -> Tensor:
+            found = (where if where[box].any() else body | mask)[box].nonzero()
+            return found[random.integers(len(found), size=_PLACES)]
+
         return cls(
-            floor_hu=floor_hu, ceiling_hu=ceiling_hu, smoothing=random.uniform(0.4, 1.1) * (random.random() < 0.1)
-        )
-
-    def store(self, images: Tensor) -> Tensor:
-        return blur(images.clamp(self.floor_hu / 1000 + 1, self.ceiling_hu / 1000 + 1), self.smoothing)
-
-
-def draw_protocol(pixel_mm: float, random: np.random.Generator) -> Protocol:
-    exposure = Exposure(
-        kvp=float(random.choice([80, 100, 120, 140], p=[0.05, 0.2, 0.6, 0.15])),
-        filter_mm=random.uniform(6, 14),
-        photons=10 ** random.uniform(5.3, 6.5),
-        scatter_share=10 ** random.uniform(-2.7, -1.5),
-        electronic_noise=random.uniform(2, 8),
-        crosstalk=random.uniform(0.03, 0.24),
-        least_count=float(random.choice([1, 1, 5, 20])),
-    )
-    return Protocol(
-        exposure=exposure,
-        bin_mm=random.uniform(0.3 if pixel_mm < 0.4 else 0.5, 0.85),
-        sharpening=float(random.choice([0, 1, 1])) * random.uniform(-0.25, 0.1),
-        filled=random.uniform(0.5, 1) ** 0.5 if random.random() < 0.1 else 1.0,
-    )
-
-
-class ExampleMaker:
-    """Makes examples on one grid, with one number of views. Building its projectors costs as much as two examples."""
-
-    def __init__(self, prior: Prior, slices: Sequence[CleanSlice], random: np.random.Generator) -> None:
-        pixel_mm = random.uniform(0.2, 0.6) if random.random() < 0.3 else random.uniform(0.64, 1.05)
-        self._prior, self._backend, self._slices = prior, Backend(torch.device("cpu")), slices
-        self.grid = Grid.square(512 if random.random() < 0.35 else 384, pixel_mm)
-        self._chances = anatomy.chances(slices, pixel_mm)
-        self._scanner = ArtifactScanner(self.grid, int(random.uniform(520, 1150)))
-        self._reconstructor = Reconstructor(self._backend, self.grid)
-        self._to_tissue_grid = Resampler(self.grid, TISSUE_GRID, torch.device("cpu")).to_target
-
-    def make(self, random: np.random.Generator) -> Example:
-        """Draw until a slice shows something as bright as metal."""
-        is_streak_free, is_low_dose = random.spawn(1)[0].random(2) < (STREAK_FREE_SHARE, LOW_DOSE_SHARE)
-        while True:
-            truth, scan, share, field, scale = self._simulate(is_streak_free, is_low_dose, random)
-            mask = _draw_mask((scan[0].numpy() - 1) * 1000, share.numpy(), scale, random)
-            if mask.any() and (truth[0] > 0.6).any():
-                return self._example(truth, scan, share, field, mask, random)
-
-    def _simulate(
-        self, is_streak_free: bool, is_low_dose: bool, random: np.random.Generator
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, GreyScale]:
-        """The truth and the scan `[twin, row, column]`, the metal's share, the field, and the grey scale."""
-        grid, pixel_mm = self.grid, self.grid.pixel_mm[0]
-        clean = self._slices[random.choice(len(self._slices), p=self._chances)]
-        hu, source_mm = anatomy.varied(clean, random), clean.pixel_mm * random.uniform(0.88, 1.12)
-        keeps_pixels = 0.85 < pixel_mm / clean.pixel_mm < 1.18 and random.random() < 0.7
-        source_mm, turn = (pixel_mm, 0.0) if keeps_pixels else (source_mm, random.normal(0, 0.1))
-        parts = Surgeon(hu, source_mm, random).implant(clean.region)
-        centre = _draw_centre(parts, grid, max(hu.shape) * source_mm, random)
-        parts = [dataclasses.replace(part, outline=(part.outline - centre) * np.exp(-1j * turn)) for part in parts]
-        truth = anatomy.with_kernel(anatomy.resampled(hu, source_mm, grid, centre, turn), pixel_mm, random)[None]
-        if is_low_dose:
-            truth = truth + anatomy.noise(truth[0], pixel_mm, (0.17, 0.3), random)
-        field = torch.from_numpy(grid.distance_mm() < grid.size_mm[0] * random.choice([0.49, 0.5, 1]))
-        scale = GreyScale.draw(random)
-        if random.random() < 0.06:  # the cupping of a truncated scan, which is no business of the refiner's
-            truth = truth + random.uniform(0.02, 0.3) * torch.from_numpy(2 * grid.distance_mm() / grid.size_mm[0]) ** 4
-
-        if random.random() < METAL_FREE_SHARE:
-            bone = (truth - 1.12).clamp(min=0)
-            truth = scale.store(truth + bone * (random.uniform(2.8, 4) / bone.max().clamp(min=0.5) - 1)) * field
-            return truth, truth, torch.zeros(grid.shape), field, scale
-        share = metal_share(parts, grid)
-        tissues = anatomy.resampled(hu, source_mm, TISSUE_GRID, centre, turn)[None]
-        if random.random() < TWIN_SHARE and (added := anatomy.lesions(truth[0], share, grid, random)).any():
-            truth = torch.cat([truth, truth + added])
-            tissues = torch.cat([tissues, tissues + self._to_tissue_grid(added)])
-        artifacts = self._scanner.artifacts(tissues, parts, draw_protocol(pixel_mm, random), random)
-        if is_streak_free:  # as after a scanner's own correction, or at a high energy
-            artifacts = 0.1 * random.random() ** 2 * artifacts + blur(share, 0.6) * random.uniform(4, 9)
-        scan = truth + artifacts
-        return scale.store(truth) * field, scale.store(scan) * field, share, field, scale
-
-    def _example(
-        self, truth: Tensor, scan: Tensor, share: Tensor, field: Tensor, mask: np.ndarray, random: np.random.Generator
-    ) -> Example:
-        search = PriorSearch(self._prior, Settings(), self._backend, self.grid, body_outline(scan[:1]), mask)
-        slices = Slices(scan, torch.from_numpy(mask).expand_as(scan), field.expand_as(scan))
-        estimates, _ = self._reconstructor.estimates(slices, search, [0, 2][: len(scan)])
-        planes = torch.stack([*estimates, truth, share.expand_as(scan), slices.field], 1)
-
-        body = (blur(truth[0], 2.0) > 0.5).numpy()
-        tissue = ndimage.binary_fill_holes(body) & ~ndimage.maximum_filter(share.numpy() > 0, 5)
-        error = (blur(estimates.linear[0], 0.7) - truth[0]).numpy()[tissue]
-        box = tuple(_around((body | mask).any(1 - axis)) for axis in (0, 1))
-
-        def places(where: np.ndarray) -> Tensor:
-            found = np.argwhere((where if where[box].any() else body)[box])
-            return torch.from_numpy(found[random.integers(len(found), size=_PLACES)])
-
-        return Example(
             planes=planes[..., box[0], box[1]].half().contiguous(),
-            at_metal=places(mask & ~ndimage.binary_erosion(mask)),
-            in_tissue=places(tissue),
-            at_lesions=places((truth[0] != truth[-1]).numpy()),
-            pixel_mm=torch.tensor(self.grid.pixel_mm[0]),
-            linear_error=torch.tensor(float(np.sqrt((error**2).sum() / max(error.size, 1)))),
+            at_metal=places(mask & dilate(~mask)),
+            in_tissue=places(scan.tissue()),
+            at_lesions=places(scan.truth[0] != scan.truth[-1]),
+            pixel_mm=torch.tensor(scan.grid.pixel_mm[0]),
+            linear_error=scan.error_of(estimates.linear),
         )
-
-
-def _draw_centre(parts: Sequence[Part], grid: Grid, patient_mm: float, random: np.random.Generator) -> complex:
-    """A field that is smaller than the patient is aimed at the implant, and sometimes misses a part of it."""
-    implant = np.concatenate([part.outline for part in parts]).mean()
-    width_mm = grid.size_mm[0]
-    aim = float(np.clip(2 * (1 - width_mm / patient_mm), 0, 1))
-    return aim * implant + complex(*random.normal(0, width_mm * (0.02 + 0.12 * aim), 2))
-
-
-def _draw_mask(hu: np.ndarray, share: np.ndarray, scale: GreyScale, random: np.random.Generator) -> np.ndarray:
-    """A mask with all its glow, which is the hard case; or as a user thresholds or draws it."""
-    threshold_hu, source = min(METAL_HU, scale.ceiling_hu - 150), random.random()
-    if source < 0.04:
-        return ndimage.maximum_filter(share > 0.3, random.choice([1, 3, 5]))
-    if source < 0.1:
-        return hu >= threshold_hu * random.uniform(0.65, 1)
-    mask = without_streaks(hu >= threshold_hu)
-    return mask if mask.any() and source < 0.6 else mask | implant_ends(hu, mask, share > 0.1)
-
-
-def _around(marked: np.ndarray) -> slice:
-    """The marked places with a margin, and at least a patch's worth."""
-    first, last = np.flatnonzero(marked)[[0, -1]]
-    margin = max(24, CROP - (last - first))
-    return slice(max(first - margin, 0), last + margin)
