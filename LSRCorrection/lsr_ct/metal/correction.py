@@ -29,7 +29,7 @@ TISSUE = 0.6  # relative to water
 MOST_LOST = 0.6
 """A pixel that has lost a larger share of its rays says nothing about the prior."""
 LEAST_EVIDENCE_MM2 = 400.0  # of pixels that do
-WORST_MISFIT_HU = 60.0  # simulated implants in real anatomy gave up to 55
+WORST_MISFIT_HU = 80.0  # over 99% of the training examples stay under this, and up to it LSR still beats interpolation
 CUPPING_MM = 20.0  # the sigma of what counts as smooth
 NMAR_MOST_LOST = 0.4
 """NMAR needs the tissue to keep most of its rays: beyond this mean share, it removes more anatomy than streaks."""
