@@ -67,8 +67,9 @@ def test_an_oblique_scan_reaches_the_prior_upright():
     oblique = sitk.Image(stored(anatomy()).to_image())
     oblique.SetDirection([np.cos(turn), -np.sin(turn), 0, np.sin(turn), np.cos(turn), 0, 0, 0, 1])
     oblique.SetOrigin(np.reshape(oblique.GetDirection(), (3, 3)) @ oblique.GetOrigin())
+    # ITK's B-splines leave blotches in a volume of two slices.
     turned = Volume.from_image(
-        sitk.Resample(stored(anatomy()).to_image(), oblique, sitk.Transform(), sitk.sitkBSpline, -1000)
+        sitk.Resample(stored(anatomy()).to_image(), oblique, sitk.Transform(), sitk.sitkLanczosWindowedSinc, -1000)
     )
     turned.voxels[:, DISTANCE > 100] = -2048
     straight, result = (on_grid(correct_truncation(v, WHOLE).volume) for v in (truncated(anatomy(), 100, None), turned))
