@@ -71,3 +71,11 @@ def test_a_stopped_run_resumes_to_the_same_weights(trained):
     assert {"Resuming the prior at step 1.", "Resuming the refiner at step 4."} < set(said)
     whole, parts = (load_file(trained / f"{name}.safetensors") for name in ("whole", "parts"))
     assert all(torch.equal(whole[name], parts[name]) for name in whole)
+
+
+def test_a_restart_with_another_adapter_makes_the_refiners_examples_anew(trained):
+    shutil.copytree(trained / "whole-training", trained / "other-training")
+    options = ["--preset", "refiner", "--examples", "2", "--steps", "5", "--batch", "3", "--device", "cpu", "--restart"]
+    assert not main(["train", str(trained / "scans"), str(trained / "other.safetensors"), *options])
+    first, second = (load_file(file)["planes"] for file in trained.glob("other-training/examples-refiner-*/00016.*"))
+    assert not torch.equal(first, second)

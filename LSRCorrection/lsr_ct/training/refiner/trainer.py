@@ -147,7 +147,9 @@ class RefinerTraining:
             return prepare
 
         first = SCANS_PER_GRID * math.ceil(self.recipe.examples / SCANS_PER_GRID)
-        files = self._example_files("refiner", range(first, first + self.recipe.examples), on_grid)
+        # These examples hold the adapted prior's images, so a run with another adapter must not find them.
+        adapted_by = f"-{self.recipe.examples}-{self.recipe.adapter_steps}-{self.recipe.rate}"
+        files = self._example_files("refiner", range(first, first + self.recipe.examples), on_grid, adapted_by)
         return [Example(**load_file(file)) for file in files]
 
     def train_refiner(self, examples: list[Example]) -> Refiner:
@@ -169,10 +171,12 @@ class RefinerTraining:
     def _scans_sha256(self) -> str:
         return fingerprint(self.scans, find_patients(self.scans))
 
-    def _example_files(self, name: str, numbers: range, on_grid: Callable[[Grid], Prepare]) -> list[Path]:
+    def _example_files(
+        self, name: str, numbers: range, on_grid: Callable[[Grid], Prepare], suffix: str = ""
+    ) -> list[Path]:
         """Make the examples that are not there yet. Each simulated scan depends on the seed and its number alone."""
         seed = self.recipe.seed
-        folder = self.work / f"examples-{name}-{self._scans_sha256()[:8]}-{seed}"
+        folder = self.work / f"examples-{name}-{self._scans_sha256()[:8]}-{seed}{suffix}"
         folder.mkdir(exist_ok=True)
         files = {number: folder / f"{number:05d}.safetensors" for number in numbers}
         missing = [number for number, file in files.items() if not file.exists()]
