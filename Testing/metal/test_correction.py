@@ -8,8 +8,9 @@ import torch
 from engine_scenes import GRID, anatomy, ellipses, hu, phantom, rms, shared, stored, truncated, with_metal
 from lsr_ct import Grid, LsrError, Record, Settings, Volume, correct_metal
 from lsr_ct.metal.correction import MetalCorrector
-from lsr_ct.metal.reconstruction import PriorSearch, Slices
+from lsr_ct.metal.reconstruction import Slices
 from lsr_ct.metal.refiner import Refiner, save_refiner
+from lsr_ct.metal.search import PriorSearch
 from lsr_ct.pipelines.batching import load_metal_networks, open_backend
 from lsr_ct.prior.model_file import save_model
 from lsr_ct.prior.network import Architecture, Network

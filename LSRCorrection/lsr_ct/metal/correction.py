@@ -19,8 +19,9 @@ from ..tomo.geometry import Grid, bounding_box
 from ..tomo.resampling import blur, dilate, masked_blur
 from ..tomo.units import HU_PER_WATER, hounsfield
 from .baselines import nmar
-from .reconstruction import PriorSearch, Reconstructor, Slices
+from .reconstruction import Reconstructor, Slices
 from .refiner import Estimates, Refiner
+from .search import PriorSearch
 from .segmentation import MetalFinder
 from .streaks import casts_streaks
 from .trace import Trace, virtual_rays

@@ -51,18 +51,24 @@ def working_grid(scan: Measurement, radius_mm: float, pixel_mm: float) -> tuple[
 class MetalInRays:
     """Carries slices from a scan's rays to `grid`, and from there back into the rays and on to the result's grid."""
 
-    def __init__(self, scan: Measurement, output: Grid, backend: Backend) -> None:
+    def __init__(self, scan: Measurement, output: Grid, filter: str, backend: Backend) -> None:
         self._scan = scan
+        self._filter = filter
         self._backend = backend
         self.grid, field = working_grid(scan, scan.radius_mm, output.pixel_mm[0])
         self._field = backend.tensor(field)
         self._projector = backend.projector(self.grid, scan.geometry.rays)
         self._to_output = Resampler(self.grid, output, backend.device).to_target
 
-    def reconstruct(self, batch: list[int], filter: str) -> Tensor:
+    def reconstruct(self, batch: list[int]) -> Tensor:
         """The uncorrected slices."""
-        rays = interpolate_gaps(*self._scan.read(batch, self._backend.device))
-        return self._projector.fbp(rays, filter) * self._field
+        return self._interpolated(*self._scan.read(batch, self._backend.device))
+
+    def _interpolated(self, rays: Tensor, known: Tensor) -> Tensor:
+        return self._projector.fbp(interpolate_gaps(rays, known), self._filter) * self._field
+
+    def _trace(self, mask: Tensor) -> Tensor:
+        return self._projector.from_parallel(metal_trace(mask, self._projector.parallel).float()) > 0.5
 
     def replace(
         self, corrector: MetalCorrector, finder: MetalFinder, hu: np.ndarray, batch: list[int], into: np.ndarray
@@ -70,8 +76,9 @@ class MetalInRays:
         """Correct the slices `hu` to f, and write X f + LI(p - X f) into the trace of a copy of the sinogram p."""
         images = self._backend.images(hu.astype(np.float32))
         mask = corrector.masks(finder, images, batch)
-        corrected = corrector(Slices(images, mask, self._field.expand_as(mask)), batch)
         given, known = self._scan.read(batch, self._backend.device)
+        linear = self._interpolated(given, known & ~self._trace(mask))
+        corrected = corrector(Slices(images, mask, self._field.expand_as(mask), linear), batch)
         generated = self._projector.project(corrected.tissue)
         trace = self._spoiled_rays(given - generated, known, mask, corrected)
         self._scan.replace(into, batch, generated + interpolate_gaps(given - generated, known & ~trace), trace & known)
@@ -83,8 +90,7 @@ class MetalInRays:
 
         The mask also holds glow and bright streaks, whose rays were measured well and are better than any guess.
         """
-        metal = (mask | corrected.implant) & corrected.changed
-        doubtful = self._projector.from_parallel(metal_trace(metal, self._projector.parallel).float()) > 0.5
+        doubtful = self._trace((mask | corrected.implant) & corrected.changed)
         excess_mm = residual - interpolate_gaps(residual, known & ~doubtful)
         unexplained = functional.max_pool1d(excess_mm.abs() * known, 3, 1, 1) > LARGEST_EXCESS_MM
         chords_mm = self._projector.project(blur(corrected.implant, 0.5))

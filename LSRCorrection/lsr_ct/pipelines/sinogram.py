@@ -93,12 +93,12 @@ def _replace_metal(
 ) -> dict[int, ReplacedMetal]:
     """Write new rays for those through metal into a copy of the sinogram. Each slice advances by one."""
     settings = record.settings
-    in_rays = MetalInRays(scan, output, backend)
+    in_rays = MetalInRays(scan, output, settings.filter, backend)
     grid = in_rays.grid
     hu = np.empty((len(scan), *grid.shape), np.int16)
     body = np.zeros(grid.shape, bool)
     for batch in batches(range(len(scan)), scan.positions_mm, grid.shape, backend):
-        images = in_rays.reconstruct(batch, settings.filter)
+        images = in_rays.reconstruct(batch)
         hu[batch] = hounsfield(images).round_().clamp_(-32768, 32767).cpu().numpy()
         body |= body_outline(images)
         advance(0)

@@ -68,8 +68,9 @@ def chances(slices: Sequence[CleanSlice], pixel_mm: float) -> np.ndarray:
     weights = np.array([per_patient[clean.patient] ** -0.5 for clean in slices])
     regions = np.array([clean.region for clean in slices])
     for region in set(regions):
-        # Small fields are mostly taken of heads and limbs.
-        favour = 2.5 if pixel_mm < 0.55 and region in ("jaw", "knee", "ankle-foot") else 1
+        # Small fields are mostly taken of heads and limbs, and a pelvis needs a large one.
+        is_usual = region in ("jaw", "knee", "ankle-foot") if pixel_mm < 0.55 else pixel_mm > 0.8 and region == "hip"
+        favour = 2.5 if is_usual else 1
         weights[regions == region] *= favour * REGION_SHARES.get(region, OTHER_SHARE) / weights[regions == region].sum()
     return weights / weights.sum()
 
@@ -137,9 +138,10 @@ def lesions(image: Tensor, metal: Tensor, grid: Grid, random: np.random.Generato
     """A few faint discs in the soft tissue near the metal, relative to water."""
     pixel_mm = grid.pixel_mm[0]
     away_mm = ndimage.distance_transform_edt(metal.numpy() == 0) * pixel_mm
-    places = np.argwhere((abs(blur(image, 2.0).numpy() - 1) < 0.15) & (away_mm > 8) & (away_mm < 60))
+    is_place = (abs(blur(image, 2.0).numpy() - 1) < 0.15) & (away_mm > 7) & (away_mm < 60)
+    weights = away_mm[is_place] ** -1.5  # the nearer ones lose more rays
     added = np.zeros(grid.shape, np.float32)
-    for place in places[random.integers(len(places), size=6)] if len(places) else ():
+    for place in random.choice(np.argwhere(is_place), 6, p=weights / weights.sum()) if is_place.any() else ():
         distance_mm = grid.distance_mm(tuple((place - (grid.shape[0] - 1) / 2) * pixel_mm))
         disc = ((random.uniform(2.5, 7) - distance_mm) / max(pixel_mm, 0.8) + 0.5).clip(0, 1)
         added += random.choice([-1, 1]) * random.uniform(0.03, 0.1) * disc * (added == 0)

@@ -146,10 +146,17 @@ def losses(refiner: Refiner, batch: Batch) -> dict[str, Tensor]:
         energy = lesions.square().sum() + 1e-3
         terms["lesion"] = ((shown - lesions).square().sum() / energy + 1e-3).sqrt().clamp(max=2)
         terms["contrast"] = (1 - ((shown * lesions).sum() + 1e-3) / energy).abs().clamp(max=2)
-        # In the sum over a patch, a lesion that gains contrast hides one that loses it.
-        missed = functional.avg_pool2d(((shown - lesions) * lesions)[None], LESION_CELL, divisor_override=1)
-        terms["each"] = (missed.abs().sum() / energy).clamp(max=2)
+        terms["each"] = contrast_error(shown, lesions)
     return terms
+
+
+def contrast_error(shown: Tensor, lesions: Tensor) -> Tensor:
+    """The share of their contrast that lesions `[row, column]` lose or gain.
+
+    It is summed in cells, since over a whole patch a lesion that gains contrast would hide one that loses it.
+    """
+    missed = functional.avg_pool2d(((shown - lesions) * lesions)[None], LESION_CELL, divisor_override=1)
+    return (missed.abs().sum() / (lesions.square().sum() + 1e-3)).clamp(max=2)
 
 
 def harm(error: Tensor, error_before: Tensor, cell: int) -> Tensor:

@@ -23,7 +23,9 @@ from ...tomo.units import attenuation, hounsfield
 from . import anatomy
 from .anatomy import CleanSlice
 
-TWIN_SHARE = 0.7  # of the slices that are not bent
+PIXELS_MM = (0.2, 0.6), (0.6, 0.93), (0.93, 1.05)  # the last for fields of 500 mm, the usual ones in planning
+PIXEL_SHARES = 0.28, 0.42, 0.3
+TWIN_SHARE = 0.35
 METAL_FREE_SHARE = 0.05
 RIM_SHARE = 0.3  # of those without metal
 STREAK_FREE_SHARE = 0.05
@@ -104,7 +106,7 @@ class ScanSimulator:
     """
 
     def __init__(self, slices: Sequence[CleanSlice], bend: bool, random: np.random.Generator) -> None:
-        pixel_mm = random.uniform(0.2, 0.6) if random.random() < 0.3 else random.uniform(0.64, 1.05)
+        pixel_mm = random.uniform(*PIXELS_MM[random.choice(len(PIXELS_MM), p=PIXEL_SHARES)])
         self._slices = slices
         self._bend = bend
         self.grid = Grid.square(512 if random.random() < 0.35 else 384, pixel_mm)
@@ -148,8 +150,7 @@ class ScanSimulator:
             return truth, truth, torch.zeros(grid.shape), field, scale
         share = metal_share(parts, grid)
         tissues = anatomy.resampled(hu, source_mm, TISSUE_GRID, centre, turn)[None]
-        has_twin = random.random() < TWIN_SHARE and not self._bend
-        if has_twin and (added := anatomy.lesions(truth[0], share, grid, random)).any():
+        if random.random() < TWIN_SHARE and (added := anatomy.lesions(truth[0], share, grid, random)).any():
             truth = torch.cat([truth, truth + added])
             tissues = torch.cat([tissues, tissues + self._to_tissue_grid(added)])
         artifacts = self._scanner.artifacts(tissues, parts, draw_protocol(pixel_mm, random), random)

@@ -21,8 +21,9 @@ from torch import Tensor, nn
 
 from ...errors import LsrError
 from ...io.outputs import atomic_path
-from ...metal.reconstruction import PriorSearch, Reconstructor, body_outline
+from ...metal.reconstruction import Reconstructor, body_outline
 from ...metal.refiner import Refiner, save_refiner
+from ...metal.search import PriorSearch
 from ...metal.trace import virtual_rays
 from ...prior.adapter import Adapter
 from ...prior.model_file import load_model
@@ -84,7 +85,7 @@ class RefinerRecipe:
 
     @property
     def adapter_steps(self) -> int:
-        return max(self.steps // 5, 1)
+        return max(self.steps // 4, 1)
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class RefinerTraining:
 
         def on_grid(grid: Grid) -> Prepare:
             projector = CPU.projector(grid, virtual_rays(grid))
-            return lambda scan, _: CanvasExample.of(scan, projector, network.architecture)
+            return lambda scan, random: CanvasExample.of(scan, projector, network.architecture, random)
 
         files = self._example_files("prior", range(self.recipe.examples), on_grid)
         examples = [CanvasExample(**load_file(file)) for file in files]
