@@ -251,6 +251,16 @@ def test_streaks_in_the_air_are_not_taken_for_a_rim():
     assert not FieldEdge(GRID, field, torch.from_numpy(field.inside(GRID))).has_rim(scan)
 
 
+def test_a_dark_bias_is_not_taken_for_a_rim():
+    field = Field(110)
+    edge = FieldEdge(GRID, field, torch.from_numpy(field.inside(GRID)))
+    distance_mm = torch.from_numpy(GRID.distance_mm()).float()
+    shading = 0.9 * (distance_mm.clamp(max=110) / 110) ** 10
+    streak = 1.2 * (distance_mm > 102) * (torch.arange(192) > 140)
+    assert edge.has_rim((1.5 + shading + streak)[None])
+    assert not edge.has_rim((1.5 - shading + streak)[None])
+
+
 def test_a_bright_rim_does_not_spoil_the_correction():
     scan = with_metal(anatomy()[:1], RODS)[0]
     spoiled, clean = truncated(scan, 110, 1e-3), truncated(anatomy()[:1], 110, 1e-3)

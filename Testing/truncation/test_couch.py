@@ -51,3 +51,22 @@ def test_a_board_that_a_slice_lacks_is_not_drawn_in_it():
 def test_noise_in_the_air_makes_no_couch():
     random = np.random.default_rng(0)
     assert continued(lambda at: random.normal(0, 0.02, at.shape)).mean() < 0.001
+
+
+def sandwich(at, pad_mm=0):
+    """A flat top of foam between two shells, under a pad."""
+    top_mm = 80 + pad_mm
+    shells = sum(0.45 * np.exp(-((at.imag - level_mm) ** 2) / 3.4) for level_mm in (top_mm, top_mm + 30))
+    return shells + 0.05 * ((at.imag > 80) & (at.imag < top_mm + 30))
+
+
+@pytest.mark.parametrize("pad_mm", [0, 9])
+def test_the_shell_that_a_broad_back_hides_is_drawn_unless_a_pad_lies_between(pad_mm):
+    def read(at):
+        return np.where(abs(at) < FIELD_MM, np.where(at.imag < 80, 0.9, sandwich(at, pad_mm)), np.nan)
+
+    couch = find_couch(read, FIELD_MM)
+    levels_mm = np.arange(couch.densities.shape[1]) / 2
+    near_back = abs(levels_mm - 80) < 4
+    water_mm = couch.densities[:, near_back].sum(1) / 2
+    assert water_mm == pytest.approx([sandwich(1j * levels_mm[near_back], pad_mm).sum() / 2] * 2, abs=0.3)

@@ -107,9 +107,9 @@ class InteriorBiases:
         return (last - inner).minimum(2 * (near - inner)).repeat(1, 2).unfold(1, _ANGLES // 24, 1).amin(2).amax(1)
 
     def at_rim(self, coefficients: Tensor, tissue: Tensor) -> Tensor:
-        """Each bias's mean size in the tissue just inside the rim."""
+        """Each bias's mean in the tissue just inside the rim."""
         weight = self._polar(tissue) * self._rim
-        return (_sum(self._profiles, coefficients).abs() * weight).sum((1, 2)) / weight.sum((1, 2)).clamp(min=1e-6)
+        return (_sum(self._profiles, coefficients) * weight).sum((1, 2)) / weight.sum((1, 2)).clamp(min=1e-6)
 
     def draw(self, coefficients: Tensor) -> Tensor:
         """The biases on the grid. Outside the field each repeats its value at the rim."""

@@ -3,7 +3,7 @@
 A couch is a stack of layers, shells and foam, that all follow one curve: a line for a radiotherapy top, and an arc for
 a diagnostic cradle. A Hough transform finds that curve. Each layer keeps the density with which it leaves the field,
 out to a couch's usual width. Foam that the field cuts goes on down to a couch's usual thickness. Shells that the field
-does not show are not invented.
+does not show are not invented, except the one that the patient lies on and hides.
 
 Places are complex, right + i down, in mm from the scan's origin, with the patient upright. A layer's *level* is the
 height at which it passes below the origin.
@@ -48,6 +48,9 @@ LIGHTEST_FOAM = 0.02  # relative to water; anything lighter is air
 DENSEST_FOAM = 0.05  # of foam that is not seen
 HIGHEST_MM = 15.0  # a pad bulges this far above the patient's back
 HIGHEST_SHELL_MM = 1.5  # above the back; higher ones are covers and fittings
+UNDER_BACK_MM = 3.0, 15.0  # between these depths lies what the patient rests on
+BARE_TOP = 0.3  # with nothing as dense there, that is a flat top's own foam, and no pad or board
+TOP_SHELL, TOP_SHELL_MM = 0.45, 1.3  # the peak and the sigma of a carbon skin that equals 1.5 mm of water
 LAST_LAYERS = 12  # whose foam goes on below what is seen
 FARTHEST_MIDDLE_MM = 60.0  # of a cradle, from the origin
 SIDES_MEET_MM = 60.0  # the width over which the layers of the left blend into those of the right
@@ -231,8 +234,26 @@ def _layers(
     shells = STEADY_EXCESS * steady[seen] * (depths_mm[seen] > -HIGHEST_SHELL_MM)
     levels = np.arange(len(stretch))
     densities = np.interp(levels, seen, leaving.clip(max=np.maximum(foams, shells)), left=0)
+    densities = _with_top(densities, np.isin(levels, seen), depths_mm, profile)
     below = levels > seen[-1]
     densities[below] = min(np.median(foams[-LAST_LAYERS:]), DENSEST_FOAM) * (depths_mm[below] < profile.foam_mm)
     is_air = densities < LIGHTEST_FOAM
     is_gap = ndimage.minimum_filter1d(is_air & (depths_mm > 0), round(profile.gap_mm / LEVEL_MM))
     return np.where(is_air | np.maximum.accumulate(is_gap), 0, densities).astype(np.float32)
+
+
+def _with_top(densities: np.ndarray, is_seen: np.ndarray, depths_mm: np.ndarray, profile: Profile) -> np.ndarray:
+    """The layers with those mended that the patient hides: a cradle's pad, or the upper shell of a flat top."""
+    under = densities[(depths_mm > UNDER_BACK_MM[0]) & (depths_mm < UNDER_BACK_MM[1])]
+    foam = np.quantile(under, 0.3)
+    densities = np.where(depths_mm < -HIGHEST_SHELL_MM, densities.clip(max=foam), densities)
+    if profile is CRADLE:
+        return np.where(np.maximum.accumulate(is_seen), densities, min(foam, DENSEST_FOAM))
+    # The back is found where the density falls through a half, which is a layer below the shell's middle.
+    shell = np.exp(-(((depths_mm + LEVEL_MM) / TOP_SHELL_MM) ** 2) / 2)
+    at_shell = abs(depths_mm + LEVEL_MM) <= LEVEL_MM
+    if is_seen[at_shell].all():
+        return np.where(depths_mm < -LEVEL_MM, shell * densities[at_shell].max(), densities)
+    if foam > LIGHTEST_FOAM and under.max() < BARE_TOP:
+        return np.maximum(TOP_SHELL * shell, densities * (depths_mm > 0))
+    return densities
