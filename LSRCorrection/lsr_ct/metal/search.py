@@ -6,6 +6,7 @@ of attenuation relative to water.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..prior.network import Architecture
-from ..prior.prior import TRAINED_RANGE, Prior
+from ..prior.prior import TRAINED_RANGE, Encoding, Prior
 from ..prior.search import Misfit, SearchBudget, Searcher, ray_misfit
 from ..settings import Settings
 from ..tomo.backends import Backend
@@ -24,6 +25,7 @@ BUDGET = SearchBudget(first_steps=0, next_steps=0, regularisation=2e-4, rate=0.0
 """No search unless it is asked for: a clipped scan's rays mislead it, and with the refiner it gains nothing."""
 BODY_ZOOMS = 0.6, 0.78  # of the prior's own pixels; a finer canvas helps beside metal, as long as most of the body fits
 IMPLANT_ZOOM = 0.525
+IMPLANT_CANVAS_SHARE = 0.75  # of the prior's width: it gains as much as the whole, in half the time
 IMPLANT_MARGIN_MM, BODY_MARGIN_MM = 25.0, 10.0
 
 
@@ -35,25 +37,29 @@ class Canvas:
     centre: tuple[float, float]
 
 
-def place_canvases(architecture: Architecture, grid: Grid, body: np.ndarray, metal: np.ndarray) -> list[Canvas]:
-    """One canvas on the body and one on the implants. Both hold all of the implants.
-
-    A prior that was never shown damage knows no other pixel size than its own either, and gets the first alone.
-    """
+def body_canvas(architecture: Architecture, grid: Grid, body: np.ndarray, metal: np.ndarray) -> Canvas:
+    """A canvas that holds the implants and most of the body."""
     trained_mm = architecture.size * architecture.pixel_mm
     whole = _span_mm(body | metal, grid)
-    implants = _span_mm(metal, grid) + np.array([-1, 1]) * IMPLANT_MARGIN_MM
+    zoom = np.clip(1.05 * np.diff(whole).max() / trained_mm, *BODY_ZOOMS) if architecture.reads_damage else 1
+    return _holding(_span_mm(metal, grid), architecture.size, zoom * trained_mm, whole.mean(1))
 
-    def canvas(zoom: float, toward_implants: bool) -> Canvas:
-        width_mm = float(max(zoom * trained_mm, np.diff(implants).max()))
-        room_mm = (np.diff(whole)[:, 0] / 2 + BODY_MARGIN_MM - width_mm / 2).clip(0) * toward_implants
-        centre = implants.mean(1).clip(whole.mean(1) - room_mm, whole.mean(1) + room_mm)
-        down, right = centre.clip(implants[:, 1] - width_mm / 2, implants[:, 0] + width_mm / 2)
-        return Canvas(Grid.square(architecture.size, width_mm / architecture.size), (down, right))
 
-    if not architecture.reads_damage:
-        return [canvas(1, False)]
-    return [canvas(np.clip(1.05 * np.diff(whole).max() / trained_mm, *BODY_ZOOMS), False), canvas(IMPLANT_ZOOM, True)]
+def implant_canvas(architecture: Architecture, grid: Grid, body: np.ndarray, metal: np.ndarray, size: int) -> Canvas:
+    """A finer canvas of so many pixels a side. It is centred on the implants, as far as that wastes none on air."""
+    whole = _span_mm(body | metal, grid)
+    implants = _span_mm(metal, grid)
+    width_mm = max(IMPLANT_ZOOM * size * architecture.pixel_mm, np.diff(implants).max() + 2 * IMPLANT_MARGIN_MM)
+    room_mm = (np.diff(whole)[:, 0] / 2 + BODY_MARGIN_MM - width_mm / 2).clip(0)
+    return _holding(implants, size, width_mm, implants.mean(1).clip(whole.mean(1) - room_mm, whole.mean(1) + room_mm))
+
+
+def _holding(implants_mm: np.ndarray, size: int, width_mm: float, centre_mm: np.ndarray) -> Canvas:
+    """The canvas of about this width and centre, widened and moved until it holds the implants with their margin."""
+    held = implants_mm + np.array([-1, 1]) * IMPLANT_MARGIN_MM
+    width_mm = float(max(width_mm, np.diff(held).max()))
+    down, right = centre_mm.clip(held[:, 1] - width_mm / 2, held[:, 0] + width_mm / 2)
+    return Canvas(Grid.square(size, width_mm / size), (down, right))
 
 
 def _span_mm(mask: np.ndarray, grid: Grid) -> np.ndarray:
@@ -87,57 +93,44 @@ class PriorSearch:
         metal: np.ndarray,
         roll: float = 0,
     ) -> None:
-        self._searches = [
-            _CanvasSearch(
-                Searcher(prior, settings, BUDGET),
-                Resampler(grid, canvas.grid, backend.device, canvas.centre, roll),
-                backend,
-                mirrored=place > 0,
-            )
-            for place, canvas in enumerate(place_canvases(prior.architecture, grid, body, metal))
-        ]
-        self.searcher = self._searches[0].searcher
+        self._prior = prior
+        self.searcher = Searcher(prior, settings, BUDGET)
+        architecture = prior.architecture
+        wide = body_canvas(architecture, grid, body, metal)
+        self._wide = Resampler(grid, wide.grid, backend.device, wide.centre, roll)
+        self._close = None
+        # A plain encoder knows only its own pixel size, and a random start is asked for to do without the encoder.
+        if architecture.reads_damage and settings.start != "random":
+            close = implant_canvas(architecture, grid, body, metal, architecture.part(IMPLANT_CANVAS_SHARE))
+            self._close = Resampler(grid, close.grid, backend.device, close.centre, roll)
+        if self.searcher.searches:
+            size = architecture.size
+            rays = Rays.parallel(size, round(1.42 * size), wide.grid.pixel_mm[0])
+            self._projector = backend.projector(wide.grid, rays)
 
     def prior_images(
         self, scan: Tensor, mask: Tensor, linear: Tensor, lost: Tensor, indices: list[int]
     ) -> tuple[Tensor, list[int]]:
-        """The images whose rays fit those that miss the mask, and the steps spent on each, on the last canvas.
+        """The images whose rays fit those that miss the mask, and the steps spent on each.
 
         `linear` agrees with those rays, so its own stand for them. Beyond the canvases it stands in for the prior too.
         """
+        wide = self._wide
         shown = shown_to_encoder(scan, linear, lost)
-        mean = blur(linear, 1.2)
-        for count, search in enumerate(self._searches, 1):
-            images, steps = search.solve(shown, mask, linear, indices)
-            mean = torch.lerp(mean, images, search.reach / count)
-        return mean, steps
-
-
-class _CanvasSearch:
-    """The search on one canvas. A mirror image makes its errors less like the other's."""
-
-    def __init__(self, searcher: Searcher, resampler: Resampler, backend: Backend, *, mirrored: bool) -> None:
-        self.searcher = searcher
-        self.reach = resampler.reach
-        self._resampler = resampler
-        self._flipped_axes = [-1] if mirrored else []
-        if searcher.searches:
-            grid = resampler.grid
-            size = grid.shape[0]
-            self._projector = backend.projector(grid, Rays.parallel(size, round(1.42 * size), grid.pixel_mm[0]))
-
-    def solve(
-        self, shown: tuple[Tensor, Tensor, Tensor], mask: Tensor, linear: Tensor, indices: list[int]
-    ) -> tuple[Tensor, list[int]]:
-        image, lost, raw = map(self._to_canvas, shown)
 
         def misfit() -> Misfit:
-            crossed_mm = self._projector.project(blur(self._to_canvas(mask), 0.5))
-            rays = self._projector.project(self._to_canvas(linear))
+            crossed_mm = self._projector.project(blur(wide.to_target(mask), 0.5))
+            rays = self._projector.project(wide.to_target(linear))
             return ray_misfit(self._projector, rays, (1 - 2 * crossed_mm).clamp(0, 1))
 
-        images, steps = self.searcher.solve(indices, self.searcher.prior.encode(image, 1 - lost, raw), misfit)
-        return self._resampler.to_source(images.flip(self._flipped_axes)), steps
+        found, steps = self.searcher.solve(indices, self._encode(map(wide.to_target, shown)), misfit)
+        images = torch.lerp(blur(linear, 1.2), wide.to_source(found), wide.reach)
+        if close := self._close:
+            # The errors of a mirror image are still less like the first.
+            mirrored = self._encode(close.to_target(plane).flip(-1) for plane in shown).images
+            images = torch.lerp(images, close.to_source(mirrored.flip(-1)), close.reach / 2)
+        return images, steps
 
-    def _to_canvas(self, images: Tensor) -> Tensor:
-        return self._resampler.to_target(images).flip(self._flipped_axes)
+    def _encode(self, shown: Iterable[Tensor]) -> Encoding:
+        image, lost, raw = shown
+        return self._prior.encode(image, 1 - lost, raw)

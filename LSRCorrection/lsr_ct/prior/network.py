@@ -54,6 +54,10 @@ class Architecture:
         """Pixels along each side of the coarsest level."""
         return self.size >> len(self.decoder_widths)
 
+    def part(self, share: float) -> int:
+        """The side of a smaller canvas that can be encoded, about this share of the whole."""
+        return max(round(share * self.coarsest), 1) << len(self.decoder_widths)
+
     @property
     def latent_shapes(self) -> list[tuple[int, int, int]]:
         return [(c, self.coarsest << i, self.coarsest << i) for i, c in enumerate(self.latent_channels)]
@@ -181,14 +185,15 @@ class Network(nn.Module):
         """Estimate the uncorrupted slices. Returns them, their latents, and each one's KL divergence.
 
         Args:
-            image: A classical first correction.
+            image: A classical first correction. One of `Architecture.part` pixels counts as the canvas's middle.
             raw: The slice with its metal and streaks, or else `image` again.
             coverage: The share of each pixel's rays that were measured.
             noise: For training, per slice: 1 to sample the latents and 0 to take their mean.
         """
         encoder, decoder = self.encoder, self.decoder
-        features: Tensor = decoder.constant
-        context: Tensor = encoder.position
+        side = image.shape[-1] >> len(self.architecture.decoder_widths)
+        features = _middle(decoder.constant, side)
+        context = _middle(encoder.position, side)
         latents, divergence = [], image.new_zeros(len(image))
         for level, seen in enumerate(encoder.read(image, raw, coverage)):
             context = encoder.ascents[level - 1](context) if level else context
@@ -203,3 +208,8 @@ class Network(nn.Module):
             latents.append(latent)
             features = decoder.advance(level, features, latent)
         return decoder.finish(features), latents, divergence
+
+
+def _middle(features: Tensor, side: int) -> Tensor:
+    first = (features.shape[-1] - side) // 2
+    return features[..., first : first + side, first : first + side]

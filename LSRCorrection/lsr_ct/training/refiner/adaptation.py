@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from ...device import mixed_precision
 from ...metal.reconstruction import body_outline
-from ...metal.search import place_canvases, shown_to_encoder
+from ...metal.search import body_canvas, implant_canvas, shown_to_encoder
 from ...metal.trace import Trace
 from ...prior.network import Architecture, Network
 from ...prior.prior import TRAINED_RANGE, encoder_input
@@ -60,8 +60,8 @@ class CanvasExample:
         slices = scan.slices
         trace = Trace(projector, slices.mask)
         linear = trace.inpaint(slices.scan)
-        canvases = place_canvases(architecture, scan.grid, body_outline(slices.scan), slices.mask[0].numpy())
-        canvas = canvases[random.integers(len(canvases))]
+        placing = architecture, scan.grid, body_outline(slices.scan), slices.mask[0].numpy()
+        canvas = implant_canvas(*placing, architecture.size) if random.integers(2) else body_canvas(*placing)
         wider = Grid.square(architecture.size + 2 * MARGIN, canvas.grid.pixel_mm[0])
         # The rays of light parts such as aluminium are trusted, so the prior must show those parts.
         unmasked = dilate(scan.share > 0) & ~dilate(slices.mask, 2)
