@@ -13,6 +13,7 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
+from ..device import mixed_precision
 from ..errors import LsrError
 from ..prior.model_file import save_weights
 from ..prior.skin import FAT, MARGIN_MM, SkinNetwork, sample_radii, spoke_angles, unbroken_mm
@@ -25,7 +26,7 @@ from .scans import find_patients
 
 FORMAT = "lsr-ct-skin"
 CANVAS = Grid.square(256, 2.0)
-STEPS = 6000
+STEPS = 24000
 BATCH = 64
 RATE = 3e-3
 WEIGHT_DECAY = 0.1
@@ -134,7 +135,8 @@ def _shaded(samples: Tensor, chance: BatchRandom) -> Tensor:
 
 def loss(network: SkinNetwork, cuts: Cuts) -> Tensor:
     """The outline's absolute error, in which hopeless spokes count less, and Laplace's likelihood of that error."""
-    skin_mm, expected_mm = network(cuts.samples, cuts.edge_mm)
+    with mixed_precision(cuts.samples.device):
+        skin_mm, expected_mm = network(cuts.samples, cuts.edge_mm)
     error_mm = (skin_mm - cuts.skin_mm).abs()
     weight = torch.where(cuts.skin_mm > -MARGIN_MM, 1, UNCUT_WEIGHT)
     outline = error_mm / (expected_mm.detach() + 1).sqrt()

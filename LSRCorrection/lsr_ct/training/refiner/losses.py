@@ -15,11 +15,9 @@ from ...tomo.resampling import dilate
 from .examples import CROP, Example
 
 WEIGHTS = {"error": 1.0, "absolute": 0.4, "bone": 0.25, "harm": 30.0, "implant": 0.7, "lesion": 0.08, "contrast": 0.3}
-LAST_WEIGHTS = WEIGHTS | {"contrast": 0.0, "each": 0.4}
-"""For the last steps, which train on faded twins. Without them, a lesion beside dense metal can lose a third."""
 AT_METAL_SHARE = 0.55  # of the patches
-TWIN_SHARE = 0.6  # of the batches
-TWIN_RIVALS = 4
+TWIN_SHARE = 0.7  # of the batches
+TWIN_RIVALS = 4  # most lesions are easy to keep; without rivals, one beside dense metal can lose a third
 LESION_CELL = 32  # pixels: wider than a lesion, and narrower than the way to the next
 BONE = 1.25  # relative to water, like the next four
 BONE_SOFTNESS = 0.04
@@ -39,26 +37,19 @@ class Batch:
     has_twins: bool
 
     @classmethod
-    def draw(
-        cls,
-        examples: Sequence[Example],
-        size: int,
-        random: np.random.Generator,
-        rivals: int = 0,
-        faded_twins: bool = False,
-    ) -> Batch:
+    def draw(cls, examples: Sequence[Example], size: int, random: np.random.Generator, rivals: int = 0) -> Batch:
         """Each patch away from the metal is drawn against so many `rivals`, by how much is left to correct in it.
 
-        One at the metal is drawn against one rival, by how much glow it has. With `faded_twins` there are always twins,
-        whose lesions the refiner's input has dimmed most.
+        One at the metal is drawn against one rival, by how much glow it has. Of several twins, those are taken whose
+        lesions the refiner's input has dimmed most.
         """
         sources = []
         patches = []
-        has_twins = random.random() < TWIN_SHARE or faded_twins
+        has_twins = random.random() < TWIN_SHARE
         if has_twins:
             twins = [example for example in examples if len(example.planes) == 2]
             drawn = []
-            for _ in range(TWIN_RIVALS if faded_twins else 1):
+            for _ in range(TWIN_RIVALS):
                 pair = twins[random.integers(len(twins))]
                 drawn.append((pair, _patch(pair.planes, pair.at_lesions, random)))
             pair, patch = max(drawn, key=lambda candidate: _fading(candidate[1]))
@@ -116,7 +107,7 @@ def _streaks_left(example: Example, patch: Tensor) -> float:
 
 
 def losses(refiner: Refiner, batch: Batch) -> dict[str, Tensor]:
-    """The terms of `LAST_WEIGHTS`. The last three need twins."""
+    """The terms of `WEIGHTS`. The last two need twins."""
     *inputs, truth, share, field = batch.planes.unbind(1)
     estimates = Estimates(*inputs)
     image, dense = refiner(estimates, batch.pixel_mm)
@@ -145,8 +136,7 @@ def losses(refiner: Refiner, batch: Batch) -> dict[str, Tensor]:
         shown = (image[1] - image[0]) * tissue[0]
         energy = lesions.square().sum() + 1e-3
         terms["lesion"] = ((shown - lesions).square().sum() / energy + 1e-3).sqrt().clamp(max=2)
-        terms["contrast"] = (1 - ((shown * lesions).sum() + 1e-3) / energy).abs().clamp(max=2)
-        terms["each"] = contrast_error(shown, lesions)
+        terms["contrast"] = contrast_error(shown, lesions)
     return terms
 
 

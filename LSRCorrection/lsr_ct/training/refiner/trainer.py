@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -45,21 +45,12 @@ SCANS_PER_GRID = 16
 WARM_UP_STEPS = 100
 DECAY_SHARE = 0.7  # of the steps, over which the rate falls to zero
 RIVALS = 5  # of `Batch.draw`, during those steps; most patches away from the metal are easy by then
-LAST_SHARE = 1 / 8  # of the steps; see `losses.LAST_WEIGHTS`
-LAST_BOOST = 2.5  # the rate has fallen too far by then to learn anything new
 REPORT_STEPS = 100
 CPU = Backend(torch.device("cpu"))  # makes the examples
 
 Bar = Callable[[str], AbstractContextManager[Progress]]
 Prepare = Callable[[SimulatedScan, np.random.Generator], Example | CanvasExample]
-
-
-class Step(NamedTuple):
-    """The losses of one step, the weights of those that count, and a factor on the scheduled learning rate."""
-
-    terms: dict[str, Tensor]
-    weights: Mapping[str, float]
-    boost: float = 1
+Losses = Callable[[int, np.random.Generator], dict[str, Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,8 +118,7 @@ class RefinerTraining:
         network.to(self.device, memory_format=torch.channels_last).requires_grad_(False)  # type: ignore[call-overload]
         adapter.attach_to(network)
         losses_of = Adaptation(network, examples, self.device).losses
-        steps = self.recipe.adapter_steps
-        self._fit("prior", adapter, steps, lambda _, random: Step(losses_of(random), adaptation.WEIGHTS))
+        self._fit("prior", adapter, self.recipe.adapter_steps, lambda _, random: losses_of(random), adaptation.WEIGHTS)
         adapter.scale(adaptation.KEPT_SHARE)
         return adapter.cpu()
 
@@ -159,16 +149,15 @@ class RefinerTraining:
         torch.manual_seed(self.recipe.seed)
         refiner = Refiner().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-        def losses_at(step: int, random: np.random.Generator) -> Step:
+        def losses_at(step: int, random: np.random.Generator) -> dict[str, Tensor]:
             rivals = RIVALS * (step > (1 - DECAY_SHARE) * self.recipe.steps)
-            is_last = step >= (1 - LAST_SHARE) * self.recipe.steps
-            batch = losses.Batch.draw(examples, self.recipe.batch, random, rivals, faded_twins=is_last)
-            terms = losses.losses(refiner, batch.to(self.device))
-            return Step(terms, losses.LAST_WEIGHTS, LAST_BOOST) if is_last else Step(terms, losses.WEIGHTS)
+            batch = losses.Batch.draw(examples, self.recipe.batch, random, rivals)
+            return losses.losses(refiner, batch.to(self.device))
 
-        self._fit("refiner", refiner, self.recipe.steps, losses_at)
+        self._fit("refiner", refiner, self.recipe.steps, losses_at, losses.WEIGHTS)
         return refiner
 
+    @cached_property
     def _scans_sha256(self) -> str:
         return fingerprint(self.scans, find_patients(self.scans))
 
@@ -177,7 +166,7 @@ class RefinerTraining:
     ) -> list[Path]:
         """Make the examples that are not there yet. Each simulated scan depends on the seed and its number alone."""
         seed = self.recipe.seed
-        folder = self.work / f"examples-{name}-{self._scans_sha256()[:8]}-{seed}{suffix}"
+        folder = self.work / f"examples-{name}-{self._scans_sha256[:8]}-{seed}{suffix}"
         folder.mkdir(exist_ok=True)
         files = {number: folder / f"{number:05d}.safetensors" for number in numbers}
         missing = [number for number, file in files.items() if not file.exists()]
@@ -196,14 +185,12 @@ class RefinerTraining:
                     progress(numbers.index(number) + 1, len(numbers))
         return list(files.values())
 
-    def _fit(
-        self, name: str, network: nn.Module, steps: int, losses_at: Callable[[int, np.random.Generator], Step]
-    ) -> None:
+    def _fit(self, name: str, network: nn.Module, steps: int, losses_at: Losses, weights: Mapping[str, float]) -> None:
         """Minimise the weighted sum of the losses."""
         optimiser = Muon(network, momentum=0.93, weight_decay=0.05, adam_share=0.5)
         state = network.state_dict() | optimiser.state()
         checkpoint = self.work / f"{name}-checkpoint.safetensors"
-        run = dataclasses.asdict(self.recipe) | {"scans": self._scans_sha256()}
+        run = dataclasses.asdict(self.recipe) | {"scans": self._scans_sha256}
         first = 0
         history: list[dict[str, float]] = []
         if checkpoint.exists() and not self.restart:
@@ -215,12 +202,12 @@ class RefinerTraining:
         saved = time.monotonic()
         with self.bar(name) as progress:
             for step in range(first, steps):
-                terms, weights, boost = losses_at(step, np.random.default_rng([self.recipe.seed, 1, step]))
+                terms = losses_at(step, np.random.default_rng([self.recipe.seed, 1, step]))
                 network.zero_grad()
-                torch.stack([weights[key] * term for key, term in terms.items() if key in weights]).sum().backward()
+                torch.stack([weights[key] * term for key, term in terms.items()]).sum().backward()
                 torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
                 schedule = min((step + 1) / WARM_UP_STEPS, 1, (1 - step / steps) / DECAY_SHARE)
-                optimiser.step(self.recipe.rate * boost * schedule)
+                optimiser.step(self.recipe.rate * schedule)
 
                 is_last = step + 1 == steps
                 for key, term in terms.items():
