@@ -30,8 +30,8 @@ from .losses import EASIEST_ERROR, bone_dice, contrast_error, harm
 from .scans import SimulatedScan
 
 RANK = 32
-KEPT_SHARE = 0.5
-"""Of the learned changes (Wortsman et al., CVPR 2022). On unseen patients half gains as much as all, and errs less."""
+KEPT_SHARE = 0.75
+"""Of the learned changes (Wortsman et al., CVPR 2022). On unseen patients this gains a little more than all."""
 BATCH = 2
 TWIN_SHARE = 0.25  # of the batches
 WEIGHTS = {"fill": 1.0, "absolute": 0.5, "image": 0.4, "bone": 0.12, "harm": 15.0, "contrast": 0.15}
