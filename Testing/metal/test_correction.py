@@ -158,6 +158,17 @@ def test_metal_without_streaks_is_left_alone():
     assert result.metal.voxels[:, METAL].mean() > 0.9
 
 
+@pytest.mark.parametrize(
+    ("artifact_hu", "streaks", "is_left"), [(19, True, True), (25, False, True), (25, True, False), (31, False, False)]
+)
+def test_a_faint_correction_needs_streaks_to_be_seen(artifact_hu, streaks, is_left, monkeypatch):
+    monkeypatch.setattr("lsr_ct.metal.correction._artifact_hu", lambda *_: artifact_hu)
+    monkeypatch.setattr("lsr_ct.metal.correction.casts_streaks", lambda *_: streaks)
+    result = correct_metal(case()[0])
+    assert (result.volume.voxels == case()[0].voxels).all() == is_left
+    assert result.record.slices_left == ({"no-streaks": [0]} if is_left else {})
+
+
 def test_a_given_threshold_or_mask_is_obeyed_without_streaks():
     volume = stored(np.where(METAL, 9, anatomy()[:1]))
     for result in (correct_metal(volume, Settings(threshold_hu=2800)), correct_metal(volume, mask=METAL[None])):

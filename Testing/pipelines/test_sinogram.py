@@ -5,6 +5,7 @@ import pytest
 import torch
 from engine_scenes import GRID, anatomy, ellipse_rays, ellipses, hu, rms, spoil
 from lsr_ct import LsrError, Rays, ScanGeometry, Settings, correct_sinogram, make_projector
+from lsr_ct.metal.search import PriorSearch
 from lsr_ct.tomo.geometry import even_angles
 from lsr_ct.tomo.projector import metal_trace
 
@@ -154,3 +155,20 @@ def test_rays_that_cross_only_the_metals_glow_stay_as_measured():
     bright = torch.from_numpy(plain(sinogram, PARALLEL) > 2800)
     assert replaced[ellipse_rays(PARALLEL, [(*rod[:4], 1) for rod in rods]) > 1].all()
     assert replaced.sum() < 0.95 * metal_trace(bright, make_projector(GRID, PARALLEL)).sum()
+
+
+def test_the_noise_of_starved_rays_does_not_reach_the_priors_first_correction(monkeypatch):
+    rods = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]
+    quiet = spoil(torch.from_numpy(scan(PARALLEL) / MU), rods, PARALLEL).numpy()
+    noisy = quiet + np.random.default_rng(0).normal(0, 150, PARALLEL.shape) * (ellipse_rays(PARALLEL, rods) > 100)
+    shown = []
+    prior_images = PriorSearch.prior_images
+
+    def spy(search, scan, mask, linear, *rest):
+        shown.append(hu(linear))
+        return prior_images(search, scan, mask, linear, *rest)
+
+    monkeypatch.setattr(PriorSearch, "prior_images", spy)
+    for sinogram in (quiet, noisy):
+        run(sinogram * MU, PARALLEL, metal=True, steps=None, threshold_hu=6000)
+    assert rms(shown[1] - shown[0]) < 5
