@@ -44,7 +44,6 @@ GUESS_PENALTY = 3.5  # two guessed sides share much of their error, so one says 
 
 POOLING_PER_ERROR = 2.0  # a spoke is smoothed along the patient over `POOLING_MM` plus this many expected errors
 SLOPE_RIDGE = 0.1  # of that spread squared; it keeps a short slab from tilting the outline
-SHORTFALL = 1.025  # estimates of the distance beyond the edge fall short by this factor
 STEEPEST = 3.0  # how fast the skin may leave the edge, in mm outward for each mm along it
 SHALLOWEST = 0.1
 THINNEST_MM = 1.5  # of tissue beyond a cut
@@ -210,7 +209,7 @@ def join_outlines(scan: CutScan, skins: dict[int, Skin]) -> dict[int, Outline]:
             beyond_mm = ndimage.map_coordinates(beyond_mm, [between], mode="grid-wrap")
             edge_mm = scan.edge_mm(index, scan.spokes(FINE_SPOKES)).cpu().numpy()
             arc_mm = edge_mm.mean() * 2 * np.pi / FINE_SPOKES
-            beyond_mm = anchored(SHORTFALL * beyond_mm, skin.at_edge > SOLID, arc_mm)
+            beyond_mm = anchored(beyond_mm, skin.at_edge > SOLID, arc_mm)
             outlines[index] = Outline(edge_mm, beyond_mm, error_mm, trunk, skin.at_edge)
     return outlines
 
