@@ -5,6 +5,7 @@ import pytest
 import torch
 from engine_scenes import GRID, anatomy, ellipse_rays, ellipses, hu, rms, spoil
 from lsr_ct import LsrError, Rays, ScanGeometry, Settings, correct_sinogram, make_projector
+from lsr_ct.metal.refiner import Refiner
 from lsr_ct.metal.search import PriorSearch
 from lsr_ct.tomo.geometry import even_angles
 from lsr_ct.tomo.projector import metal_trace
@@ -172,3 +173,15 @@ def test_the_noise_of_starved_rays_does_not_reach_the_priors_first_correction(mo
     for sinogram in (quiet, noisy):
         run(sinogram * MU, PARALLEL, metal=True, steps=None, threshold_hu=6000)
     assert rms(shown[1] - shown[0]) < 5
+
+
+def test_glow_that_the_refiner_takes_for_metal_is_not_put_back(monkeypatch):
+    rods = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]
+    sinogram = spoil(torch.from_numpy(scan(PARALLEL) / MU), rods, PARALLEL).numpy()
+    sinogram += np.random.default_rng(0).normal(0, 150, PARALLEL.shape) * (ellipse_rays(PARALLEL, rods) > 100)
+    refine = Refiner.refine
+    monkeypatch.setattr(Refiner, "refine", lambda *arguments: (refine(*arguments)[0], arguments[1].scan - 2.5))
+    implant = run(sinogram * MU, PARALLEL, metal=True, steps=None).metal.voxels[0] > 0
+    away = ellipses(GRID, [(*rod[:2], 13, 13, 1) for rod in rods]) == 0
+    assert (plain(sinogram * MU, PARALLEL)[0][away] > 1500).sum() > 5 and not implant[away].any()
+    assert implant[ellipses(GRID, rods) > 20].all()

@@ -37,7 +37,6 @@ NMAR_MOST_LOST = 0.4
 FAINT_ARTIFACT_HU = 20.0  # of `_artifact_hu`: sharpened or brightened bone that passed for metal gave up to 19
 PLAIN_ARTIFACT_HU = 30.0  # below it a correction may add as much error as it removes, unless streaks are seen
 MOST_REPLACED = 0.99  # in the map of generated rays, 100% stands for anatomy outside the field
-DENSE_LOGIT = -0.5  # keeps 99% of the implants' cores in the training examples, and 2 mm² of their glow
 DIMMEST_IMPLANT = 2.5  # relative to water: what the refiner keeps below this is bone
 STILL_METAL = 3.0  # likewise: a spur that stays above this, once its streak is gone, is metal
 REFINER_MARGIN = 24  # pixels around the patient; farther out there is only air and couch
@@ -148,7 +147,7 @@ class MetalCorrector:
             if fits[row]:
                 box = (slice(row, row + 1), *_refiner_box(estimates, slices.mask, row))
                 tissue[box], dense = self._refiner.refine(Estimates(*(plane[box] for plane in estimates)), pixel_mm)
-                kept[box] = dense > DENSE_LOGIT
+                kept[box] = dense > 0
                 records.append(record)
                 artifact_hu = _artifact_hu(estimates, tissue, kept, row, self._grid)
                 faint = artifact_hu < PLAIN_ARTIFACT_HU and not self._obey
@@ -160,6 +159,8 @@ class MetalCorrector:
             else:
                 tissue[row] = slices.scan[row]
         implant = kept & (slices.scan >= DIMMEST_IMPLANT) & dilate(slices.mask, REFINER_MARGIN)
+        if slices.linear is not None:  # Beyond the mask, the measured rays tell metal from glow.
+            implant &= dilate(slices.mask) | (slices.linear >= DIMMEST_IMPLANT)
         if self._obey:
             kept |= slices.mask
             implant = slices.mask
