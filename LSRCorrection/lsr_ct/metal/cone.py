@@ -117,7 +117,7 @@ class MetalBand:
         # The slice gets back what its own trace held, but not the streaks that metal in other slices casts on it.
         trace = Trace(corrector.projector, mask)
         scan = linear + trace.reconstruct(trace.excess(self.uncorrected[rows].to(device) - linear))
-        corrected = corrector(Slices(scan, mask, torch.ones_like(mask)), batch)
+        corrected = corrector(Slices(scan, mask, torch.ones_like(mask), linear), batch)
         self.images[rows] = torch.where(corrected.changed, corrected.tissue, linear).cpu()
         self.metal[batch] = torch.where(corrected.changed.cpu(), corrected.implant.cpu(), self.metal[batch])
         records = {record.index: record for record in corrected.records}

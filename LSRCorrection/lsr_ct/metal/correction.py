@@ -34,7 +34,7 @@ WORST_MISFIT_HU = 80.0  # over 99% of the training examples stay under this, and
 CUPPING_MM = 20.0  # the sigma of what counts as smooth
 NMAR_MOST_LOST = 0.4
 """NMAR needs the tissue to keep most of its rays: beyond this mean share, it removes more anatomy than streaks."""
-FAINT_ARTIFACT_HU = 20.0  # of `_artifact_hu`: sharpened or brightened bone that passed for metal gave up to 19
+FAINT_ARTIFACT_HU = 20.0  # of `_artifact_hu`: sharpened or brightened bone that passed for metal gave up to 17
 PLAIN_ARTIFACT_HU = 30.0  # below it a correction may add as much error as it removes, unless streaks are seen
 MOST_REPLACED = 0.99  # in the map of generated rays, 100% stands for anatomy outside the field
 DIMMEST_IMPLANT = 2.5  # relative to water: what the refiner keeps below this is bone
