@@ -44,3 +44,16 @@ def test_the_canvas_on_the_implants_changes_the_image_around_them_alone(monkeypa
     assert (both != one)[near].mean() > 0.99 and abs(both - one)[far].max() < 1e-3
     second = 2 * both - one
     assert rms((second - anatomy()[0])[near]) < 1.3 * rms((one - anatomy()[0])[near]), "it lies in place, mirrored back"
+
+
+@pytest.mark.parametrize(("apart_mm", "sizes"), [(100, [256, 192]), (380, [256])])
+def test_implants_far_apart_get_no_second_canvas(apart_mm, sizes, monkeypatch):
+    metal = ellipses(GRID, [(side * apart_mm / 2, 0, 4, 4, 1) for side in (-1, 1)]) > 0
+    prior = Prior(None, CPU.device)
+    shown = []
+    encode = prior.encode
+    monkeypatch.setattr(prior, "encode", lambda image, *rest: shown.append(image.shape[-1]) or encode(image, *rest))
+    scan = torch.from_numpy(anatomy()[:1])
+    search = PriorSearch(prior, Settings(), CPU, GRID, anatomy()[0] > 0.5, metal)
+    search.prior_images(scan, torch.from_numpy(metal)[None], scan, torch.zeros_like(scan), [0])
+    assert shown == sizes

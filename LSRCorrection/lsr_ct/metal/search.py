@@ -98,10 +98,11 @@ class PriorSearch:
         architecture = prior.architecture
         wide = body_canvas(architecture, grid, body, metal)
         self._wide = Resampler(grid, wide.grid, backend.device, wide.centre, roll)
+        close = implant_canvas(architecture, grid, body, metal, architecture.part(IMPLANT_CANVAS_SHARE))
+        is_fine = close.grid.pixel_mm[0] <= architecture.pixel_mm  # Implants that lie far apart make it too coarse.
         self._close = None
         # A plain encoder knows only its own pixel size, and a random start is asked for to do without the encoder.
-        if architecture.reads_damage and settings.start != "random":
-            close = implant_canvas(architecture, grid, body, metal, architecture.part(IMPLANT_CANVAS_SHARE))
+        if is_fine and architecture.reads_damage and settings.start != "random":
             self._close = Resampler(grid, close.grid, backend.device, close.centre, roll)
         if self.searcher.searches:
             size = architecture.size
