@@ -23,10 +23,20 @@ FAN = Rays(
 DISTANCE = GRID.distance_mm()
 TRUTH = anatomy()[:1]
 VIEW = np.arange(240)[:, None] + np.zeros(240, int)
+RODS = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]
 
 
 def scan(rays):
     return make_projector(GRID, rays).project(torch.from_numpy(TRUTH)).numpy() * MU
+
+
+def with_rods(rays):
+    return spoil(torch.from_numpy(scan(rays) / MU), RODS, rays).numpy() * MU
+
+
+def with_starved_rods():
+    noise_mm = np.random.default_rng(0).normal(0, 150, PARALLEL.shape)
+    return with_rods(PARALLEL) + MU * noise_mm * (ellipse_rays(PARALLEL, RODS) > 100)
 
 
 def run(sinogram, rays, measured=None, **settings):
@@ -103,14 +113,13 @@ def test_views_missing_from_the_geometry_are_completed_too(angles):
 
 @pytest.mark.parametrize("rays", [PARALLEL, FAN], ids=["parallel", "fan"])
 def test_metal_is_found_replaced_and_put_back(rays):
-    rods = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]
-    sinogram = spoil(torch.from_numpy(scan(rays) / MU), rods, rays).numpy() * MU
+    sinogram = with_rods(rays)
     result = run(sinogram, rays, metal=True, steps=None)
     assert [(entry.task, entry.method) for entry in result.record.slices] == [("metal", "lsr")]
-    clear = (TRUTH[0] > 0.5) & (ellipses(GRID, [(*rod[:2], 13, 13, 1) for rod in rods]) == 0)
+    clear = (TRUTH[0] > 0.5) & (ellipses(GRID, [(*rod[:2], 13, 13, 1) for rod in RODS]) == 0)
     assert error(result.volume.voxels, rays, clear) < error(plain(sinogram, rays), rays, clear) / 3
-    assert (result.volume.voxels[0][ellipses(GRID, rods) > 20] > 3000).all()
-    beside = ellipse_rays(rays, [(*rod[:2], 15, 15, 1) for rod in rods]) == 0
+    assert (result.volume.voxels[0][ellipses(GRID, RODS) > 20] > 3000).all()
+    beside = ellipse_rays(rays, [(*rod[:2], 15, 15, 1) for rod in RODS]) == 0
     assert (result.sinogram[0][beside] == sinogram[0][beside]).all()
 
 
@@ -149,19 +158,15 @@ def test_zeros_beside_a_round_object_are_air():
 
 
 def test_rays_that_cross_only_the_metals_glow_stay_as_measured():
-    rods = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]
-    sinogram = spoil(torch.from_numpy(scan(PARALLEL) / MU), rods, PARALLEL).numpy() * MU
+    sinogram = with_rods(PARALLEL)
     result = run(sinogram, PARALLEL, metal=True, steps=None)
     replaced = result.sinogram[0] != sinogram[0]
     bright = torch.from_numpy(plain(sinogram, PARALLEL) > 2800)
-    assert replaced[ellipse_rays(PARALLEL, [(*rod[:4], 1) for rod in rods]) > 1].all()
+    assert replaced[ellipse_rays(PARALLEL, [(*rod[:4], 1) for rod in RODS]) > 1].all()
     assert replaced.sum() < 0.95 * metal_trace(bright, make_projector(GRID, PARALLEL)).sum()
 
 
 def test_the_noise_of_starved_rays_does_not_reach_the_priors_first_correction(monkeypatch):
-    rods = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]
-    quiet = spoil(torch.from_numpy(scan(PARALLEL) / MU), rods, PARALLEL).numpy()
-    noisy = quiet + np.random.default_rng(0).normal(0, 150, PARALLEL.shape) * (ellipse_rays(PARALLEL, rods) > 100)
     shown = []
     prior_images = PriorSearch.prior_images
 
@@ -170,18 +175,16 @@ def test_the_noise_of_starved_rays_does_not_reach_the_priors_first_correction(mo
         return prior_images(search, scan, mask, linear, *rest)
 
     monkeypatch.setattr(PriorSearch, "prior_images", spy)
-    for sinogram in (quiet, noisy):
-        run(sinogram * MU, PARALLEL, metal=True, steps=None, threshold_hu=6000)
+    for sinogram in (with_rods(PARALLEL), with_starved_rods()):
+        run(sinogram, PARALLEL, metal=True, steps=None, threshold_hu=6000)
     assert rms(shown[1] - shown[0]) < 5
 
 
 def test_glow_that_the_refiner_takes_for_metal_is_not_put_back(monkeypatch):
-    rods = [(-22, -55, 6, 6, 25), (22, -55, 6, 6, 25)]
-    sinogram = spoil(torch.from_numpy(scan(PARALLEL) / MU), rods, PARALLEL).numpy()
-    sinogram += np.random.default_rng(0).normal(0, 150, PARALLEL.shape) * (ellipse_rays(PARALLEL, rods) > 100)
+    sinogram = with_starved_rods()
     refine = Refiner.refine
     monkeypatch.setattr(Refiner, "refine", lambda *arguments: (refine(*arguments)[0], arguments[1].scan - 2.5))
-    implant = run(sinogram * MU, PARALLEL, metal=True, steps=None).metal.voxels[0] > 0
-    away = ellipses(GRID, [(*rod[:2], 13, 13, 1) for rod in rods]) == 0
-    assert (plain(sinogram * MU, PARALLEL)[0][away] > 1500).sum() > 5 and not implant[away].any()
-    assert implant[ellipses(GRID, rods) > 20].all()
+    implant = run(sinogram, PARALLEL, metal=True, steps=None).metal.voxels[0] > 0
+    away = ellipses(GRID, [(*rod[:2], 13, 13, 1) for rod in RODS]) == 0
+    assert (plain(sinogram, PARALLEL)[0][away] > 1500).sum() > 5 and not implant[away].any()
+    assert implant[ellipses(GRID, RODS) > 20].all()

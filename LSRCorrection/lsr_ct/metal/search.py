@@ -93,7 +93,6 @@ class PriorSearch:
         metal: np.ndarray,
         roll: float = 0,
     ) -> None:
-        self._prior = prior
         self.searcher = Searcher(prior, settings, BUDGET)
         architecture = prior.architecture
         wide = body_canvas(architecture, grid, body, metal)
@@ -134,4 +133,4 @@ class PriorSearch:
 
     def _encode(self, shown: Iterable[Tensor]) -> Encoding:
         image, lost, raw = shown
-        return self._prior.encode(image, 1 - lost, raw)
+        return self.searcher.prior.encode(image, 1 - lost, raw)
